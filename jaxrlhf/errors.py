@@ -1,0 +1,14 @@
+"""The errors that the command line reports as one line, without a traceback."""
+
+
+class InputError(ValueError):
+    """A setting, file, model or reward that cannot be used. The message names the cause."""
+
+
+class TrainingError(RuntimeError):
+    """A run that cannot go on. Its last good state is saved."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's often lengthy message, cut down to fit in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

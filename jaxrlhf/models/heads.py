@@ -1,0 +1,62 @@
+"""Heads on a trunk: the vocabulary, a classifier's labels, a value."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.layers import INITIALIZER, dense
+from jaxrlhf.models.layout import Inputs
+from jaxrlhf.models.transformer import Decoder, Encoder
+from jaxrlhf.ops.head import HeadInput
+
+
+def output_table(params: PyTree) -> Float[Array, "vocab embed"]:
+    """A language model's output head. A tied one is the embedding table itself, so it trains as one parameter."""
+    return params.get("unembed", params["trunk"]["tokens"])["embedding"]
+
+
+class LanguageModel(nn.Module):
+    """All logits at once, for inspection. Training never builds them: it uses the trunk and `token_statistics`."""
+
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, inputs: Inputs) -> Float[Array, "batch time vocab"]:
+        shape = self.architecture
+        hidden, _ = Decoder(shape, name="trunk")(inputs)
+        if not shape.tied:
+            nn.Embed(shape.table_size, shape.hidden_size, embedding_init=INITIALIZER, name="unembed").attend(hidden)
+        return HeadInput(hidden, output_table(self.variables["params"])).logits()[..., : shape.vocab_size]
+
+
+class Classifier(nn.Module):
+    """Label logits at every position. The caller picks the one that stands for each sequence."""
+
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, inputs: Inputs) -> Float[Array, "batch time labels"]:
+        shape = self.architecture
+        if shape.causal:
+            hidden, _ = Decoder(shape, name="trunk")(inputs)
+        else:
+            hidden = jax.nn.relu(dense(Encoder(shape, name="trunk")(inputs), shape.hidden_size, True, "pooler"))
+        return dense(hidden.astype(jnp.float32), len(shape.labels), not shape.causal, "score")
+
+
+class ValueHead(nn.Module):
+    """It starts at zero, so that its first gradients do not disturb a trunk that it shares with the policy."""
+
+    @nn.compact
+    def __call__(self, hidden: Float[Array, "*shape embed"]) -> Float[Array, "*shape"]:
+        layer = nn.Dense(1, kernel_init=nn.initializers.zeros, precision=jax.lax.Precision.HIGHEST, name="value")
+        return layer(hidden.astype(jnp.float32))[..., 0]
+
+
+def random_params(architecture: Architecture, key: PRNGKeyArray) -> PyTree:
+    """Fresh weights: a classifier's if the architecture has labels, otherwise a language model's."""
+    model = Classifier(architecture) if architecture.labels else LanguageModel(architecture)
+    token = jnp.zeros((1, 1), jnp.int32)
+    return model.init(key, Inputs(token, token, token))["params"]

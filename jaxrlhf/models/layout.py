@@ -1,0 +1,70 @@
+"""How logical rows become a model's input, and which output belongs to which response token."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxrlhf.errors import InputError
+from jaxrlhf.ops.masks import length_mask, masked
+
+
+class Sequences(NamedTuple):
+    """Rows of token ids, each padded on the right. What the padding holds does not matter."""
+
+    tokens: Int[Array, "batch time"]
+    lengths: Int[Array, " batch"]
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]], width: int | None = None) -> "Sequences":
+        """Pads `rows` to `width`, by default the longest. One width for all steps means one compilation."""
+        lengths = np.array([len(row) for row in rows], np.int32)
+        width = width or int(lengths.max())
+        if lengths.min() < 1 or lengths.max() > width:
+            raise InputError(f"each row needs 1 to {width} tokens, and these have {lengths.min()} to {lengths.max()}")
+        tokens = np.zeros((len(rows), width), np.int32)
+        tokens[np.arange(width) < lengths[:, None]] = np.concatenate(rows)
+        return cls(jnp.asarray(tokens), jnp.asarray(lengths))
+
+    def to_lists(self) -> list[list[int]]:
+        return [row[:length].tolist() for row, length in zip(*map(np.asarray, self), strict=True)]
+
+
+class Inputs(NamedTuple):
+    """What a model reads. A row may hold several sequences: tokens see only their own segment."""
+
+    tokens: Int[Array, "batch time"]
+    positions: Int[Array, "batch time"]
+    segments: Int[Array, "batch time"]
+    """Zero is padding."""
+
+    @classmethod
+    def from_sequences(cls, sequences: Sequences) -> "Inputs":
+        """One sequence in each row."""
+        real = length_mask(sequences.lengths, sequences.tokens.shape[1])
+        return cls(masked(sequences.tokens, real), masked(jnp.cumsum(real, -1) - 1, real), real.astype(jnp.int32))
+
+
+def join(prompts: Sequences, responses: Sequences) -> Inputs:
+    """Each response directly after its prompt, less its last token, which predicts nothing."""
+    prompt_width, response_width = prompts.tokens.shape[1], responses.tokens.shape[1]
+    slots, starts = jnp.arange(prompt_width + response_width - 1), prompts.lengths[:, None]
+    sources = jnp.where(slots < starts, slots, slots - starts + prompt_width)
+    tokens = jnp.take_along_axis(jnp.concatenate([prompts.tokens, responses.tokens], 1), sources, 1, mode="clip")
+    return Inputs.from_sequences(Sequences(tokens, prompts.lengths + responses.lengths - 1))
+
+
+def align_to_response(outputs: Array, prompt_lengths: Int[Array, " batch"], response_width: int) -> Array:
+    """[batch, time, ...] -> [batch, response, ...]: for each response token, the output one position before it.
+
+    This is the only shift in the library. That output has seen the prompt and the earlier response, but not the
+    token itself, so it is both the token's distribution and its baseline.
+    """
+    chex.assert_rank(prompt_lengths, 1)
+    chex.assert_equal_shape_prefix([outputs, prompt_lengths], 1)
+    chex.assert_axis_dimension_gteq(outputs, 1, response_width)
+    index = prompt_lengths[:, None] - 1 + jnp.arange(response_width)
+    return jnp.take_along_axis(outputs, index.reshape(index.shape + (1,) * (outputs.ndim - 2)), 1)

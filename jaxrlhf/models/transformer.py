@@ -1,0 +1,65 @@
+"""The one decoder and the one encoder. Both map `Inputs` to hidden states."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.attention import KeyValues, Prefix
+from jaxrlhf.models.layers import MLP, Attention, embed, norm
+from jaxrlhf.models.layout import Inputs
+
+
+class DecoderLayer(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: Array, inputs: Inputs, prefixes: Sequence[Prefix]) -> tuple[Array, KeyValues]:
+        shape = self.architecture
+        attention = Attention(shape, name="attention")
+        mixed, key_values = attention(norm(x, shape, "attention_norm"), inputs.positions, inputs.segments, prefixes)
+        x += mixed
+        return x + MLP(shape, name="mlp")(norm(x, shape, "mlp_norm")), key_values
+
+
+class Decoder(nn.Module):
+    architecture: Architecture
+    remat: bool = False
+    """Whether the backward pass recomputes each layer instead of keeping its activations."""
+
+    @nn.compact
+    def __call__(
+        self, inputs: Inputs, prefixes: Sequence[Sequence[Prefix]] | None = None
+    ) -> tuple[Float[Array, "batch time embed"], list[KeyValues]]:
+        """The final hidden states, and each layer's keys and values. `prefixes` has an entry for each layer."""
+        shape = self.architecture
+        layer = nn.remat(DecoderLayer) if self.remat else DecoderLayer
+        x, key_values = embed(inputs.tokens, inputs.positions, shape), []
+        for index in range(shape.layers):
+            x, own = layer(shape, name=f"layer_{index}")(x, inputs, prefixes[index] if prefixes else ())
+            key_values.append(own)
+        return norm(x, shape, "norm"), key_values
+
+
+class EncoderLayer(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: Array, inputs: Inputs) -> Array:
+        shape = self.architecture
+        mixed, _ = Attention(shape, name="attention")(x, inputs.positions, inputs.segments)
+        x = norm(x + mixed, shape, "attention_norm")
+        return norm(x + MLP(shape, name="mlp")(x), shape, "mlp_norm")
+
+
+class Encoder(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, inputs: Inputs) -> Float[Array, "batch time embed"]:
+        shape = self.architecture
+        x = norm(embed(inputs.tokens, inputs.positions, shape), shape, "norm")
+        for index in range(shape.layers):
+            x = EncoderLayer(shape, name=f"layer_{index}")(x, inputs)
+        return x

@@ -1,0 +1,1 @@
+"""Array maths, with no model and no config."""

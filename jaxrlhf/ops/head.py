@@ -1,0 +1,116 @@
+"""The output head: from hidden states to each token's log-prob, entropy and KL, a few positions at a time."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, DTypeLike, Float, Int
+
+from jaxrlhf.ops.kl import exact_kl
+from jaxrlhf.ops.logprobs import entropy, masked_log_softmax
+from jaxrlhf.ops.masks import is_stop
+
+
+def matmul_precision(dtype: DTypeLike) -> jax.lax.Precision | None:
+    """TPUs and GPUs round float32 operands unless they are asked not to."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+class HeadInput(NamedTuple):
+    hidden: Float[Array, "*shape embed"]
+    table: Float[Array, "vocab embed"]
+
+    def logits(self, temperature: float = 1.0) -> Float[Array, "*shape vocab"]:
+        """hidden . table / temperature, in float32."""
+        precision = matmul_precision(self.table.dtype)
+        product = jnp.einsum(
+            "...e,ve->...v", self.hidden, self.table, precision=precision, preferred_element_type=jnp.float32
+        )
+        return product / temperature
+
+
+@dataclasses.dataclass(frozen=True)
+class Bans:
+    """The ids that cannot be drawn. They are the same for policy and reference, in sampling and in training."""
+
+    always: tuple[int, ...] = ()
+    stop_ids: tuple[int, ...] = ()
+    min_new_tokens: int = 0
+
+    def allowed(self, steps: Int[Array, "*shape"], vocab: int) -> Bool[Array, "*shape vocab"]:
+        """The ids that may follow `steps` response tokens."""
+        usable = np.isin(np.arange(vocab), self.always, invert=True)
+        too_early = jnp.asarray(steps)[..., None] < self.min_new_tokens
+        return usable & ~(too_early & is_stop(jnp.arange(vocab), self.stop_ids))
+
+
+class TokenStatistics(NamedTuple):
+    logprobs: Float[Array, "batch response"]
+    entropy: Float[Array, "batch response"]
+    ref_logprobs: Float[Array, "batch response"] | None
+    kl: Float[Array, "batch response"] | None
+    """The exact KL(policy || reference) over the vocabulary."""
+
+
+def token_statistics(
+    policy: HeadInput,
+    tokens: Int[Array, "batch response"],
+    *,
+    reference: HeadInput | None = None,
+    temperature: float = 1.0,
+    bans: Bans = Bans(),  # noqa: B008
+    kept_ids: Int[Array, "batch response kept"] | None = None,
+    chunk: int,
+) -> TokenStatistics:
+    """The statistics of `tokens`, where `hidden[b, t]` is the state that predicts `tokens[b, t]`.
+
+    Temperature and bans apply to both models. `kept_ids` renormalise the policy alone: a reference cut to the same
+    ids would hide the mass that the policy has moved. Logits exist for at most `chunk` positions of the batch at a
+    time, in the backward pass too.
+    """
+    chex.assert_rank(tokens, 2)
+    for head in filter(None, (policy, reference)):
+        chex.assert_shape(head.hidden, (*tokens.shape, head.table.shape[1]))
+    vocab = len(policy.table)
+
+    def of_chunk(inputs: tuple[Any, ...]) -> TokenStatistics:
+        hidden, ref_hidden, tokens, steps, kept = inputs
+        allowed = bans.allowed(steps, vocab)
+        logits = HeadInput(hidden, policy.table).logits(temperature)
+        if kept is None:
+            logprobs, ids = masked_log_softmax(logits, allowed), jnp.arange(vocab)
+        else:
+            logprobs, ids = masked_log_softmax(_columns(logits, kept), kept >= 0), kept
+
+        def of_token(distribution: Array) -> Array:
+            # A select, since a gather's gradient is a scatter into an array the size of the logits.
+            return jnp.where(ids == tokens[..., None], distribution, 0.0).sum(-1)
+
+        if reference is None:
+            return TokenStatistics(of_token(logprobs), entropy(logprobs), None, None)
+        ref_logprobs = masked_log_softmax(HeadInput(ref_hidden, reference.table).logits(temperature), allowed)
+        if kept is not None:
+            ref_logprobs = _columns(ref_logprobs, kept)
+        kl = exact_kl(logprobs, ref_logprobs)
+        return TokenStatistics(of_token(logprobs), entropy(logprobs), of_token(ref_logprobs), kl)
+
+    # Chunks are cut along time, which no mesh shards.
+    batch, length = tokens.shape
+    count = math.ceil(length / chunk)
+    width = math.ceil(length / count)
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, count * width - length), *[(0, 0)] * (x.ndim - 2)])
+        return x.reshape(len(x), count, width, *x.shape[2:]).swapaxes(0, 1)
+
+    inputs = (policy.hidden, reference and reference.hidden, tokens, jnp.arange(length)[None], kept_ids)
+    chunks = jax.lax.map(jax.checkpoint(of_chunk) if count > 1 else of_chunk, jax.tree.map(split, inputs))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, -1)[:, :length], chunks)
+
+
+def _columns(x: Array, ids: Array) -> Array:
+    return jnp.where(ids >= 0, jnp.take_along_axis(x, ids, -1, mode="clip"), 0.0)

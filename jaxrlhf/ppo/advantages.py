@@ -1,0 +1,63 @@
+"""From a score for each response to an advantage and a return for each token."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxrlhf.ops.kl import kl_penalized_rewards
+from jaxrlhf.ops.masks import masked, whiten
+from jaxrlhf.ops.returns import gae
+from jaxrlhf.ppo.config import PPOConfig
+from jaxrlhf.ppo.rollout import Rollout
+
+PerToken = Float[Array, "batch response"]
+AdvantageFn = Callable[[PerToken, PerToken, Bool[Array, "batch response"], PPOConfig], tuple[PerToken, PerToken]]
+"""(rewards, values, mask, config) -> (advantages, returns), over the whole of a step's batch."""
+
+
+class Targets(NamedTuple):
+    """What a loss compares its predictions with. All are fixed for the step, and zero off the mask."""
+
+    mask: Bool[Array, "batch response"]
+    tokens: Array
+    logprobs: PerToken
+    """Under the policy that sampled."""
+    ref_logprobs: PerToken
+    values: PerToken
+    rewards: PerToken
+    advantages: PerToken
+    returns: PerToken
+
+
+def ppo_advantages(
+    rewards: PerToken, values: PerToken, mask: Bool[Array, "batch response"], config: PPOConfig
+) -> tuple[PerToken, PerToken]:
+    """GAE, with the advantages whitened. With a per-prompt critic lambda is 1: the return-to-go less the baseline."""
+    advantages, returns = gae(rewards, values, mask, config.algorithm.gamma, config.lam)
+    return whiten(advantages, mask) if config.algorithm.whiten_advantages else advantages, returns
+
+
+def make_targets(
+    rollout: Rollout,
+    scores: Float[Array, " batch"],
+    scored: Bool[Array, " batch"],
+    kl_coef: Float[Array, ""],
+    config: PPOConfig,
+    advantage_fn: AdvantageFn,
+) -> Targets:
+    """Treats unfinished responses, adds the KL penalty if it belongs in the reward, and estimates advantages."""
+    unfinished = config.unfinished
+    cut_off_scores = scores - unfinished.penalty if unfinished.score is None else unfinished.score
+    scores = jnp.where(rollout.finished, scores, cut_off_scores)
+    mask = rollout.mask & (scored & (rollout.finished | (not unfinished.drop)))[:, None]
+
+    reward_coef = kl_coef if config.kl.placement == "reward" else 0.0
+    rewards = kl_penalized_rewards(scores, rollout.logprobs, rollout.ref_logprobs, mask, reward_coef)
+    values = masked(rollout.values, mask)
+    advantages, returns = advantage_fn(rewards, values, mask, config)
+    tokens = rollout.responses.tokens
+    targets = Targets(mask, tokens, rollout.logprobs, rollout.ref_logprobs, values, rewards, advantages, returns)
+    return jax.tree.map(lambda x: masked(x, mask), targets)

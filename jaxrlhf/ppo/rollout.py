@@ -1,0 +1,127 @@
+"""Responses, with all that the update needs to know about the policy that wrote them."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrlhf.errors import InputError
+from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.layout import Sequences
+from jaxrlhf.models.placement import cast_weights
+from jaxrlhf.ops.masks import is_stop, last_true, length_mask, masked
+from jaxrlhf.ppo.config import PPOConfig
+from jaxrlhf.ppo.forward import (
+    Hidden,
+    compute_weights,
+    count_microbatches,
+    head_input,
+    predict_values,
+    response_states,
+    response_statistics,
+)
+from jaxrlhf.ppo.state import PPOState
+from jaxrlhf.sampling import check_context, sample
+from jaxrlhf.sharding import DECODING, constrain, map_rows, on_mesh_of
+
+
+class Rollout(struct.PyTreeNode):
+    """One row for each response. The per-token numbers are zero off the mask."""
+
+    prompts: Sequences
+    responses: Sequences
+    """The ids as sampled. Their lengths decide what is attended to."""
+    finished: Bool[Array, " batch"]
+    """Whether the response ends with a stop token."""
+    mask: Bool[Array, "batch response"]
+    """The tokens that the policy wrote, the stop token included. These are trained on."""
+    logprobs: Float[Array, "batch response"]
+    ref_logprobs: Float[Array, "batch response"]
+    values: Float[Array, "batch response"]
+    entropy: Float[Array, "batch response"]
+    kl: Float[Array, "batch response"]
+    """The exact KL(policy || reference) over the vocabulary, at each token."""
+    kept_ids: Int[Array, "batch response kept"] | None
+    """The ids that top-k and top-p kept, then -1s."""
+    ref_hidden: Hidden | None
+    """The reference's hidden states, kept only for an exact KL in the loss."""
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "config"))
+def rollout(state: PPOState, prompts: Sequences, architecture: Architecture, config: PPOConfig) -> Rollout:
+    """Samples `batch.samples_per_prompt` responses to each prompt, in consecutive rows, with this step's key."""
+    siblings = config.batch.samples_per_prompt
+    with on_mesh_of(state):
+        samples = sample(
+            cast_weights(state.policy, config.dtype, DECODING),
+            prompts,
+            state.step_keys()[0],
+            architecture,
+            config.sampling,
+            samples_per_prompt=siblings,
+            prefill_tokens=config.microbatch_tokens,
+        )
+        prompts = jax.tree.map(lambda x: jnp.repeat(x, siblings, 0), prompts)
+        mask = length_mask(samples.responses.lengths, config.sampling.max_new_tokens)
+        # The sampler's hidden states stand in for a second pass of the policy.
+        rows = (prompts, samples.responses, mask, samples.kept_ids, samples.hidden)
+        return _evaluate(state, rows, architecture, config).replace(logprobs=samples.logprobs)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "config"))
+def rollout_from_tokens(
+    state: PPOState,
+    prompts: Sequences,
+    responses: Sequences,
+    architecture: Architecture,
+    config: PPOConfig,
+    *,
+    mask: Bool[Array, "batch response"] | None = None,
+    kept_ids: Int[Array, "batch response kept"] | None = None,
+) -> Rollout:
+    """The rollout of responses that were sampled elsewhere, from `state.policy` with `config.sampling`.
+
+    There is one prompt for each response. `mask` is false on tokens that the policy did not write, such as a tool's
+    output: they are attended to, but not trained on.
+    """
+    chex.assert_equal_shape_prefix([*prompts, *responses], 1)
+    check_context(prompts.tokens.shape[1], responses.tokens.shape[1], architecture)
+    if (config.sampling.top_k or config.sampling.top_p) and kept_ids is None:
+        raise InputError("with sampling.top_k or top_p, a token's log-prob needs the `kept_ids` that it was drawn from")
+    real = length_mask(responses.lengths, responses.tokens.shape[1])
+    mask = real if mask is None else masked(mask.astype(bool), real)
+    with on_mesh_of(state):
+        return _evaluate(state, (prompts, responses, mask, kept_ids, None), architecture, config)
+
+
+_Rows = tuple[Sequences, Sequences, Array, Array | None, Hidden | None]
+
+
+def _evaluate(state: PPOState, rows: _Rows, architecture: Architecture, config: PPOConfig) -> Rollout:
+    weights = compute_weights(state, config)
+    policy, critic, reference = weights["policy"], weights["critic"], state.reference
+
+    def evaluate(part: _Rows) -> Rollout:
+        prompts, responses, mask, kept_ids, hidden = part
+        if hidden is None:
+            hidden = response_states(policy, prompts, responses, architecture, config)
+        ref_hidden = response_states(reference, prompts, responses, architecture, config)
+        heads = head_input(policy, hidden), head_input(reference, ref_hidden)
+        statistics = response_statistics(*heads, responses.tokens, kept_ids, architecture, config)
+        values = predict_values(critic, hidden, prompts, responses, architecture, config)
+        last = last_true(length_mask(responses.lengths, mask.shape[1]))
+        return Rollout(
+            prompts=prompts,
+            responses=responses,
+            finished=(last & is_stop(responses.tokens, architecture.stop_ids)).any(-1),
+            mask=mask,
+            values=masked(values, mask),
+            kept_ids=kept_ids,
+            ref_hidden=ref_hidden if config.kl_estimator == "exact" else None,
+            **{name: masked(x, mask) for name, x in statistics._asdict().items()},
+        )
+
+    return constrain(map_rows(evaluate, rows, count_microbatches(*rows[:2], config)), "batch")

@@ -1,0 +1,94 @@
+"""The mesh, the rules from logical axes to mesh axes, and placing arrays."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from jaxrlhf.errors import InputError
+
+MESH_AXES = ("data", "fsdp", "tensor")
+
+Rules = Mapping[str, tuple[str, ...]]
+Axes = Sequence[str | None]
+
+DECODING: Rules = {"batch": ("data", "fsdp"), "vocab": ("tensor",), "heads": ("tensor",), "mlp": ("tensor",)}
+"""Weights are whole across `fsdp`: they are gathered once a rollout, not once a token."""
+TRAINING: Rules = {**DECODING, "embed": ("fsdp",)}
+
+
+def make_mesh(
+    data: int | None = None, fsdp: int | None = None, tensor: int | None = None, *, devices: Sequence[Any] | None = None
+) -> Mesh:
+    """A (data, fsdp, tensor) mesh.
+
+    The devices that the given sizes leave over go to the first of fsdp, data and tensor that is not given; any other
+    size that is not given is 1. With all three given, the mesh takes the first data x fsdp x tensor devices.
+    """
+    devices = jax.devices() if devices is None else devices
+    sizes = {"fsdp": fsdp, "data": data, "tensor": tensor}
+    given = math.prod(size or 1 for size in sizes.values())
+    free = next((axis for axis, size in sizes.items() if size is None), None)
+    if given > len(devices) or (free and len(devices) % given):
+        asked = " x ".join(f"{axis} {sizes[axis]}" for axis in MESH_AXES if sizes[axis])
+        raise InputError(f"mesh: {asked} does not fit the {len(devices)} device(s) that JAX sees")
+    if free:
+        sizes[free] = len(devices) // given
+    shape = tuple(sizes[axis] or 1 for axis in MESH_AXES)
+    return jax.make_mesh(shape, MESH_AXES, axis_types=(AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])
+
+
+def on_mesh_of(tree: PyTree) -> contextlib.AbstractContextManager[Any]:
+    """While tracing, makes `constrain` use the mesh that holds `tree`."""
+    return jax.sharding.use_abstract_mesh(jax.typeof(jax.tree.leaves(tree)[0]).sharding.mesh)
+
+
+def shard_count(axis: str, mesh: Mesh | AbstractMesh | None = None, rules: Rules = TRAINING) -> int:
+    """Into how many parts `mesh`, by default the current one, cuts a logical axis."""
+    sizes = (mesh or jax.sharding.get_abstract_mesh()).shape
+    return math.prod(sizes.get(name, 1) for name in rules.get(axis, ()))
+
+
+def partition(shape: Sequence[int], axes: Axes, mesh: Mesh | AbstractMesh, rules: Rules = TRAINING) -> PartitionSpec:
+    """The spec of an array whose leading dimensions are `axes`. What the mesh does not divide stays whole."""
+    entries: list[Any] = []
+    for size, axis in zip(shape, axes, strict=False):
+        names = rules.get(axis, ()) if axis and size % shard_count(axis, mesh, rules) == 0 else ()
+        entries.append(tuple(name for name in names if mesh.shape.get(name, 1) > 1) or None)
+    # This is how jit spells the specs that it returns; under another spelling the second step would compile again.
+    while entries and entries[-1] is None:
+        entries.pop()
+    return PartitionSpec(*entries)
+
+
+def constrain(tree: PyTree, *axes: str | None, rules: Rules = TRAINING) -> PyTree:
+    """Shards the leading dimensions of every array in `tree` by their logical `axes`, on the current mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return tree
+    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, partition(x.shape, axes, mesh, rules)), tree)
+
+
+def microbatch_count(rows: int, row_tokens: int, budget: int) -> int:
+    """The fewest equal parts of `rows` that give each device at most `budget` tokens, or else one row."""
+    local_rows = rows // math.gcd(rows, shard_count("batch"))
+    fitting = (n for n in range(1, local_rows) if local_rows % n == 0 and local_rows // n * row_tokens <= budget)
+    return next(fitting, local_rows)
+
+
+def split_rows(tree: PyTree, count: int) -> PyTree:
+    """[rows, ...] -> [count, rows / count, ...]. Parts take every count-th row, so no row leaves its device."""
+    return constrain(jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), tree), None, "batch")
+
+
+def map_rows(function: Callable[[PyTree], PyTree], tree: PyTree, count: int) -> PyTree:
+    """`function(tree)` for a function that treats rows apart, computed in `count` parts to bound its memory."""
+
+    def join(x: Array) -> Array:
+        return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
+
+    return jax.tree.map(join, jax.lax.map(function, split_rows(tree, count)))

@@ -1,5 +1,7 @@
 """Heads on a trunk: the vocabulary, a classifier's labels, a value."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -60,3 +62,9 @@ def random_params(architecture: Architecture, key: PRNGKeyArray) -> PyTree:
     model = Classifier(architecture) if architecture.labels else LanguageModel(architecture)
     token = jnp.zeros((1, 1), jnp.int32)
     return model.init(key, Inputs(token, token, token))["params"]
+
+
+@functools.cache
+def param_shapes(architecture: Architecture) -> PyTree:
+    """The shapes of `random_params`, with nothing allocated."""
+    return jax.eval_shape(lambda: random_params(architecture, jax.random.key(0)))

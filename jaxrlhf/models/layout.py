@@ -1,5 +1,6 @@
 """How logical rows become a model's input, and which output belongs to which response token."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -68,3 +69,22 @@ def align_to_response(outputs: Array, prompt_lengths: Int[Array, " batch"], resp
     chex.assert_axis_dimension_gteq(outputs, 1, response_width)
     index = prompt_lengths[:, None] - 1 + jnp.arange(response_width)
     return jnp.take_along_axis(outputs, index.reshape(index.shape + (1,) * (outputs.ndim - 2)), 1)
+
+
+def pack(sequences: Sequence[Sequence[int]], width: int, row_multiple: int = 1) -> tuple[Inputs, np.ndarray]:
+    """On the host: lays sequences into few rows of `width`, longest first, each in the first row with room.
+
+    Also gives where each sequence starts in the flattened rows, whose number is a multiple of `row_multiple`.
+    """
+    most_rows = row_multiple * math.ceil(len(sequences) / row_multiple)
+    tokens, positions, segments = np.zeros((3, most_rows * width), np.int32)
+    used, starts = np.zeros(most_rows, int), np.zeros(len(sequences), int)
+    for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
+        length = len(sequences[index])
+        row = np.flatnonzero(used + length <= width)[0]
+        starts[index] = row * width + used[row]
+        used[row] += length
+        span = slice(starts[index], starts[index] + length)
+        tokens[span], positions[span], segments[span] = sequences[index], np.arange(length), index + 1
+    rows = row_multiple * math.ceil(np.count_nonzero(used) / row_multiple)
+    return Inputs(*(x.reshape(-1, width)[:rows] for x in (tokens, positions, segments))), starts

@@ -13,7 +13,10 @@ def importance_ratio(logprobs: Float[Array, "*shape"], old_logprobs: Float[Array
 
 
 def clipped_policy_loss(
-    logprobs: Float[Array, "*shape"], old_logprobs: Float[Array, "*shape"], advantages: Float[Array, "*shape"], clip: float
+    logprobs: Float[Array, "*shape"],
+    old_logprobs: Float[Array, "*shape"],
+    advantages: Float[Array, "*shape"],
+    clip: float,
 ) -> tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]:
     """-min(ratio A, clip(ratio, 1 - clip, 1 + clip) A), and where the clipped term is the one in force."""
     chex.assert_equal_shape([logprobs, advantages])
@@ -22,7 +25,10 @@ def clipped_policy_loss(
 
 
 def clipped_value_loss(
-    values: Float[Array, "*shape"], old_values: Float[Array, "*shape"], returns: Float[Array, "*shape"], clip: float | None
+    values: Float[Array, "*shape"],
+    old_values: Float[Array, "*shape"],
+    returns: Float[Array, "*shape"],
+    clip: float | None,
 ) -> tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]:
     """max((V - R)^2, (clip(V, old - clip, old + clip) - R)^2) / 2, and where the clipped term is the one in force.
 

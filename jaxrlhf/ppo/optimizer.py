@@ -11,7 +11,11 @@ from jaxrlhf.ppo.config import PPOConfig
 def learning_rate_schedule(config: PPOConfig) -> optax.ScalarOrSchedule:
     """The learning rate as a function of the updates made so far, or a number if it never changes."""
     settings, per_step = config.optimizer, config.batch.epochs * config.batch.minibatches
-    rate, warmup, decay = settings.learning_rate, settings.warmup_steps * per_step, (settings.decay_steps or 1) * per_step
+    rate, warmup, decay = (
+        settings.learning_rate,
+        settings.warmup_steps * per_step,
+        (settings.decay_steps or 1) * per_step,
+    )
     if settings.schedule == "constant" and not warmup:
         return rate
     after = {

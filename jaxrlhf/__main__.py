@@ -1,0 +1,3 @@
+from jaxrlhf.cli import app
+
+app(prog_name="jaxrlhf")

@@ -1,0 +1,1 @@
+"""Files: Hugging Face models, prompts, checkpoints and logs."""

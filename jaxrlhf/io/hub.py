@@ -1,0 +1,83 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from jaxrlhf.errors import InputError, first_line
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A local folder with a model's config and tokenizer. Weights are downloaded only when they are asked for."""
+
+    name: str
+    folder: Path
+    commit: str | None
+    """The hub commit; None for a user's own folder."""
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """The file's content, or nothing if the model lacks it."""
+        path = self.folder / file
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise InputError(f"{self.name}: {file} is not valid JSON: {error}") from error
+
+    def weight_files(self) -> list[Path]:
+        names = sorted(set(self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+        if self.commit:
+            _download(self.name, self.commit, names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise InputError(
+                    f"{self.name} has no {name}. Only safetensors are read, never pickles: to convert a model that "
+                    "you trust, load it with transformers and call save_pretrained"
+                )
+        return [self.folder / name for name in names]
+
+    def fingerprint(self) -> str:
+        """Changes whenever the model does: the hub commit, or a hash of the folder's model files."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256()
+        for path in sorted({*self.weight_files(), *(p for pattern in _SMALL_FILES for p in self.folder.glob(pattern))}):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return f"sha256:{digest.hexdigest()}"
+
+
+def locate(name: str | Path, revision: str | None = None) -> Source:
+    """`name` is a folder, or else a hub id."""
+    name = str(name)
+    if Path(name).is_dir():
+        source = Source(name, Path(name), None)
+    elif name.startswith((".", "/")):
+        raise InputError(f"the model folder {name} does not exist")
+    else:
+        folder = _download(name, revision, _SMALL_FILES)
+        source = Source(name, folder, folder.name)
+    if not (source.folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json, so it is not a Hugging Face model")
+    return source
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
+        )
+    except hub_errors.GatedRepoError as error:
+        raise InputError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
+    except (OSError, httpx2.HTTPError, hub_errors.HFValidationError) as error:
+        raise InputError(f"{name} is not a folder, and could not be had from the hub: {first_line(error)}") from error

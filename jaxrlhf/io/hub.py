@@ -1,13 +1,16 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import httpx2
 import huggingface_hub
+import huggingface_hub.utils
 from huggingface_hub import errors as hub_errors
 
 from jaxrlhf.errors import InputError, first_line
@@ -36,9 +39,10 @@ class Source:
 
     def weight_files(self) -> list[Path]:
         names = sorted(set(self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
-        if self.commit:
-            _download(self.name, self.commit, names)
         for name in names:
+            if self.commit:
+                with _from_hub(self.name), contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+                    huggingface_hub.hf_hub_download(self.name, name, revision=self.commit)
             if not (self.folder / name).is_file():
                 raise InputError(
                     f"{self.name} has no {name}. Only safetensors are read, never pickles: to convert a model that "
@@ -65,18 +69,25 @@ def locate(name: str | Path, revision: str | None = None) -> Source:
     elif name.startswith((".", "/")):
         raise InputError(f"the model folder {name} does not exist")
     else:
-        folder = _download(name, revision, _SMALL_FILES)
-        source = Source(name, folder, folder.name)
+        with _from_hub(name):
+            snapshot = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", tqdm_class=_NoBar
+            )
+        source = Source(name, Path(snapshot), Path(snapshot).name)
     if not (source.folder / "config.json").is_file():
         raise InputError(f"{name} has no config.json, so it is not a Hugging Face model")
     return source
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
+class _NoBar(huggingface_hub.utils.tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+@contextlib.contextmanager
+def _from_hub(name: str) -> Iterator[None]:
     try:
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
-        )
+        yield
     except hub_errors.GatedRepoError as error:
         raise InputError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
     except (OSError, httpx2.HTTPError, hub_errors.HFValidationError) as error:

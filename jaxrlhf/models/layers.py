@@ -35,6 +35,11 @@ def norm(x: Array, architecture: Architecture, name: str) -> Array:
     return nn.LayerNorm(architecture.norm_epsilon, use_fast_variance=False, name=name)(x)
 
 
+def add_residual(x: Array, branch: Array) -> Array:
+    # XLA's CPU backend would otherwise redo the sum of all earlier branches inside every fusion that reads it.
+    return jax.lax.optimization_barrier(x + branch) if jax.default_backend() == "cpu" else x + branch
+
+
 def embed(tokens: Array, positions: Array, architecture: Architecture) -> Float[Array, "batch time embed"]:
     table = functools.partial(nn.Embed, features=architecture.hidden_size, embedding_init=INITIALIZER)
     x = table(architecture.table_size, name="tokens")(tokens)

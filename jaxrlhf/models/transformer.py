@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.attention import KeyValues, Prefix
-from jaxrlhf.models.layers import MLP, Attention, embed, norm
+from jaxrlhf.models.layers import MLP, Attention, add_residual, embed, norm
 from jaxrlhf.models.layout import Inputs
 
 
@@ -19,8 +19,8 @@ class DecoderLayer(nn.Module):
         shape = self.architecture
         attention = Attention(shape, name="attention")
         mixed, key_values = attention(norm(x, shape, "attention_norm"), inputs.positions, inputs.segments, prefixes)
-        x += mixed
-        return x + MLP(shape, name="mlp")(norm(x, shape, "mlp_norm")), key_values
+        x = add_residual(x, mixed)
+        return add_residual(x, MLP(shape, name="mlp")(norm(x, shape, "mlp_norm"))), key_values
 
 
 class Decoder(nn.Module):

@@ -135,7 +135,7 @@ class ComputeConfig(Settings):
     dtype: Literal["float32", "bfloat16"] | None = None
     """Of activations and frozen weights: by default float32 on CPU, else bfloat16. Trained weights are float32."""
     microbatch_tokens: int | None = Field(None, ge=1)
-    """Tokens per device in one pass, or one row if that is more: by default 1,024 on CPU, else 4,096."""
+    """Tokens per device in one pass, or one row if that is more: by default 512 on CPU, else 4,096."""
     logit_tokens: int | None = Field(None, ge=1)
     """Tokens per device whose logits exist at once, or one per row if that is more: by default 256 on CPU, else 1,024."""
     remat: bool = False
@@ -178,7 +178,7 @@ class PPOConfig(Settings):
 
     @property
     def microbatch_tokens(self) -> int:
-        return self.compute.microbatch_tokens or (1024 if _on_cpu() else 4096)
+        return self.compute.microbatch_tokens or (512 if _on_cpu() else 4096)
 
     @property
     def logit_tokens(self) -> int:

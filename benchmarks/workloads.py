@@ -1,0 +1,104 @@
+"""The work that every library is given, and the files that hold it."""
+
+import dataclasses
+import json
+import random
+from pathlib import Path
+
+import jax
+import numpy as np
+import tokenizers
+import transformers
+
+import jaxrlhf
+from jaxrlhf.io.pretrained import open_pretrained
+from jaxrlhf.models.heads import param_shapes
+
+
+def _llama(vocab, hidden, mlp, layers, heads, kv_heads, tied=True):
+    return transformers.LlamaConfig(
+        vocab_size=vocab,
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        tie_word_embeddings=tied,
+    )
+
+
+SHAPES = {
+    "tiny": transformers.GPT2Config(vocab_size=512, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0),
+    "distilgpt2": transformers.GPT2Config(n_layer=6),
+    "gpt2": transformers.GPT2Config(),
+    "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
+    "qwen2.5-0.5b": _llama(151936, 896, 4864, 24, 14, 2),
+    "qwen2.5-1.5b": _llama(151936, 1536, 8960, 28, 12, 2),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """PPO with a reference and a reward model of the policy's size: one epoch, one minibatch, temperature 1."""
+
+    model: str
+    shape: str
+    prompt_lengths: tuple[int, ...]
+    new_tokens: int = 32
+
+
+WORKLOADS = {
+    "dense": Workload("distilbert/distilgpt2", "distilgpt2", (32,) * 16),
+    "ragged": Workload(
+        "distilbert/distilgpt2", "distilgpt2", (8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128)
+    ),
+}
+
+_WORDS = ("a", "story", "about", "music", "in", "winter")  # One token each, in every tokenizer used here.
+
+
+def write_inputs(folder: Path, workload: Workload, random_weights: bool) -> None:
+    """Writes `policy/`, `reward/` and `prompts.jsonl`, which all libraries then read."""
+    if random_weights:
+        _write_skeleton(folder / "policy", SHAPES[workload.shape])
+        policy = open_pretrained(folder / "policy")
+        params = _random_like(param_shapes(policy.architecture))
+    else:
+        policy, params = jaxrlhf.load_pretrained(workload.model)
+    jaxrlhf.save_pretrained(folder / "policy", policy, params)
+
+    config = transformers.AutoConfig.from_pretrained(folder / "policy", num_labels=1)
+    config.architectures = [type(config).__name__.replace("Config", "ForSequenceClassification")]
+    config.save_pretrained(folder / "reward")
+    policy.tokenizer.save_pretrained(folder / "reward")
+    reward = open_pretrained(folder / "reward")
+    score = _random_like(param_shapes(reward.architecture)["score"])
+    jaxrlhf.save_pretrained(folder / "reward", reward, {"trunk": params["trunk"], "score": score})
+
+    chooser = random.Random(0)
+    prompts = ["".join(f" {word}" for word in chooser.choices(_WORDS, k=n)) for n in workload.prompt_lengths]
+    assert tuple(map(len, policy.tokenizer(prompts).input_ids)) == workload.prompt_lengths
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+
+def _random_like(shapes):
+    generator = np.random.default_rng(0)
+
+    def fill(path, x):
+        return (path[-1].key == "scale") + 0.02 * generator.standard_normal(x.shape, np.float32)
+
+    return jax.tree.map_with_path(fill, shapes)
+
+
+def _write_skeleton(folder: Path, config) -> None:
+    """A config, and a tokenizer that needs no download: one word for each id."""
+    words = ["<eos>", "<pad>", *_WORDS]
+    words += [f"w{index}" for index in range(len(words), config.vocab_size)]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"▁{w}" if w[0] != "<" else w: i for i, w in enumerate(words)}, "<pad>")
+    )
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>")
+    tokenizer.save_pretrained(folder)
+    config.update({"bos_token_id": None, "eos_token_id": 0})
+    config.save_pretrained(folder)

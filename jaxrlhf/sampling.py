@@ -15,7 +15,7 @@ from jaxrlhf.models.attention import KeyValues, Prefix
 from jaxrlhf.models.heads import output_table
 from jaxrlhf.models.layout import Inputs, Sequences
 from jaxrlhf.models.placement import constrain_weights
-from jaxrlhf.models.transformer import Decoder
+from jaxrlhf.models.transformer import run_decoder
 from jaxrlhf.ops.draw import Draw, draw
 from jaxrlhf.ops.head import Bans, HeadInput
 from jaxrlhf.ops.masks import is_stop, length_mask, masked
@@ -113,9 +113,9 @@ def _prefill(params: PyTree, prompts: Sequences, architecture: Architecture, bud
     inputs = Inputs.from_sequences(Sequences(prompts.tokens, prompts.lengths - 1))
 
     def read(part: Inputs) -> list[KeyValues]:
-        return Decoder(architecture).apply({"params": params["trunk"]}, part)[1]
+        return run_decoder(params, architecture, part)[1]
 
-    layers = map_rows(read, inputs, microbatch_count(*inputs.tokens.shape, budget))
+    layers = map_rows(read, inputs, microbatch_count(len(inputs.tokens), inputs.tokens.shape[1], budget))
     return [Prefix(constrain(layer, "batch", "heads"), inputs.segments > 0) for layer in layers]
 
 
@@ -141,7 +141,7 @@ def _decode(
         inputs = Inputs(loop.token[:, None], positions, jnp.ones_like(positions))
         filled = length_mask(jnp.full(batch, loop.step), width)
         seen = [(prompt, Prefix(cached, filled)) for prompt, cached in zip(prefixes, loop.cache, strict=True)]
-        hidden, new = Decoder(architecture).apply({"params": params["trunk"]}, inputs, seen)
+        hidden, new = run_decoder(params, architecture, inputs, seen)
         drawn, _ = record = draw_rows(loop.step, hidden[:, 0])
         return _Loop(
             step=loop.step + 1,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrlhf import Classifier, Inputs, InputError, LanguageModel, Sequences
+from jaxrlhf import Classifier, InputError, Inputs, LanguageModel, Sequences
 from jaxrlhf.models.attention import Prefix
 from jaxrlhf.models.layout import join, pack
 from jaxrlhf.models.transformer import Decoder

@@ -15,7 +15,7 @@ from jaxrlhf.io.pretrained import open_pretrained
 from jaxrlhf.models.heads import param_shapes
 
 PAD, BOS, EOS = 0, 1, 2
-WORDS = "good bad the film was very user assistant system a b c d e f g h i j k".split()
+WORDS = ["good", "bad", "the", "film", "was", "very", "user", "assistant", "system", *"abcdefghijk"]
 VOCAB = 3 + len(WORDS)
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %} {{ m.role }} {{ m.content }}{{ eos_token }}{% endfor %}"

@@ -42,7 +42,7 @@ def save_pretrained(folder: str | Path, pretrained: Pretrained, params: PyTree, 
 def _write_weights(folder: Path, pretrained: Pretrained, params: PyTree, shard_bytes: int) -> None:
     weights, tensors = flatten(params), stored_tensors(pretrained.family, pretrained.architecture)
     shards = _group(tensors, shard_bytes)
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         arrays = {

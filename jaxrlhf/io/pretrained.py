@@ -66,5 +66,5 @@ def _from_pretrained(loader: Any, source: Source, what: str) -> Any:
 
 def _stop_ids(source: Source, tokenizer: Any) -> tuple[int, ...]:
     stated = [source.read_json(file).get("eos_token_id") for file in ("generation_config.json", "config.json")]
-    ids = next((ids for ids in (*stated, tokenizer.eos_token_id) if ids is not None), [])
+    ids: int | list[int] = next((ids for ids in (*stated, tokenizer.eos_token_id) if ids is not None), [])
     return tuple(ids) if isinstance(ids, list) else (ids,)

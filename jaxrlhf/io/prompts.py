@@ -73,7 +73,7 @@ def load_prompts(config: DataConfig, model: Pretrained, max_new_tokens: int) -> 
         if problem := _problem_with(row_ids, config, model, max_new_tokens):
             raise InputError(f"{name}, line {line}: {problem}")
     names = dict.fromkeys(column for row in rows.values() for column in row)
-    columns = {column: [row.get(column) for row in rows.values()] for column in names}
+    columns: dict[str, list[Any]] = {column: [row.get(column) for row in rows.values()] for column in names}
     return Dataset(name, list(rows), columns.pop("prompt"), columns, ids, max(map(len, ids)))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -64,7 +65,7 @@ def stored_tensors(family: Family, architecture: Architecture) -> list[Tensor]:
     return list(tensors.values())
 
 
-def flatten(params: PyTree) -> dict[str, jax.Array]:
+def flatten(params: PyTree) -> dict[str, Any]:
     return traverse_util.flatten_dict(params, sep="/")
 
 

@@ -1,9 +1,10 @@
 """The one decoder and the one encoder. Both map `Inputs` to hidden states."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.attention import KeyValues, Prefix
@@ -40,6 +41,19 @@ class Decoder(nn.Module):
             x, own = layer(shape, name=f"layer_{index}")(x, inputs, prefixes[index] if prefixes else ())
             key_values.append(own)
         return norm(x, shape, "norm"), key_values
+
+
+def run_decoder(
+    params: PyTree,
+    architecture: Architecture,
+    inputs: Inputs,
+    prefixes: Sequence[Sequence[Prefix]] | None = None,
+    *,
+    remat: bool = False,
+) -> tuple[Float[Array, "batch time embed"], list[KeyValues]]:
+    """`Decoder` on the trunk of a language model's or a critic's `params`."""
+    outputs: Any = Decoder(architecture, remat).apply({"params": params["trunk"]}, inputs, prefixes)
+    return outputs
 
 
 class EncoderLayer(nn.Module):

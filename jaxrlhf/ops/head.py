@@ -43,7 +43,7 @@ class Bans:
 
     def allowed(self, steps: Int[Array, "*shape"], vocab: int) -> Bool[Array, "*shape vocab"]:
         """The ids that may follow `steps` response tokens."""
-        usable = np.isin(np.arange(vocab), self.always, invert=True)
+        usable = jnp.asarray(np.isin(np.arange(vocab), self.always, invert=True))
         too_early = jnp.asarray(steps)[..., None] < self.min_new_tokens
         return usable & ~(too_early & is_stop(jnp.arange(vocab), self.stop_ids))
 
@@ -62,7 +62,7 @@ def token_statistics(
     *,
     reference: HeadInput | None = None,
     temperature: float = 1.0,
-    bans: Bans = Bans(),  # noqa: B008
+    bans: Bans = Bans(),
     kept_ids: Int[Array, "batch response kept"] | None = None,
     chunk: int,
 ) -> TokenStatistics:

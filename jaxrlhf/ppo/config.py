@@ -137,7 +137,7 @@ class ComputeConfig(Settings):
     microbatch_tokens: int | None = Field(None, ge=1)
     """Tokens per device in one pass, or one row if that is more: by default 512 on CPU, else 4,096."""
     logit_tokens: int | None = Field(None, ge=1)
-    """Tokens per device whose logits exist at once, or one per row if that is more: by default 256 on CPU, else 1,024."""
+    """Tokens per device whose logits exist at once (at least one a row): by default 256 on CPU, else 1,024."""
     remat: bool = False
     """Recompute each layer in the backward pass instead of keeping its activations."""
 

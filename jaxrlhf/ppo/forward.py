@@ -7,7 +7,7 @@ from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import ValueHead, output_table
 from jaxrlhf.models.layout import Sequences, align_to_response, join
 from jaxrlhf.models.placement import cast_weights
-from jaxrlhf.models.transformer import Decoder
+from jaxrlhf.models.transformer import run_decoder
 from jaxrlhf.ops.head import HeadInput, TokenStatistics, token_statistics
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.state import PPOState
@@ -32,8 +32,7 @@ def response_states(
     params: PyTree, prompts: Sequences, responses: Sequences, architecture: Architecture, config: PPOConfig
 ) -> Hidden:
     """For each response token, the final hidden state that predicts it."""
-    decoder = Decoder(architecture, remat=config.compute.remat)
-    hidden, _ = decoder.apply({"params": params["trunk"]}, join(prompts, responses))
+    hidden, _ = run_decoder(params, architecture, join(prompts, responses), remat=config.compute.remat)
     return constrain(align_to_response(hidden, prompts.lengths, responses.tokens.shape[1]), "batch")
 
 
@@ -52,7 +51,7 @@ def predict_values(
         responses = Sequences(responses.tokens[:, :1], jnp.minimum(responses.lengths, 1))
     shared = config.critic.kind == "shared"
     hidden = policy_hidden if shared else response_states(critic, prompts, responses, architecture, config)
-    return jnp.broadcast_to(ValueHead().apply({"params": critic["head"]}, hidden), shape)
+    return jnp.broadcast_to(jnp.asarray(ValueHead().apply({"params": critic["head"]}, hidden)), shape)
 
 
 def head_input(params: PyTree, hidden: Hidden) -> HeadInput:

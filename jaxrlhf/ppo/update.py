@@ -47,9 +47,9 @@ def update(
         targets = make_targets(rollout, scores, scored, state.kl_coef, config, advantage_fn)
 
         def learn(state: PPOState, rows: Array) -> tuple[PPOState, tuple[Metrics, Array]]:
-            minibatch = constrain(jax.tree.map(lambda x: x[rows], (rollout, targets)), "batch")
-            grads, metrics = minibatch_gradients(state, *minibatch, architecture, config, loss_fn)
-            tokens = minibatch[1].mask.sum()
+            part, part_targets = constrain(jax.tree.map(lambda x: x[rows], (rollout, targets)), "batch")
+            grads, metrics = minibatch_gradients(state, part, part_targets, architecture, config, loss_fn)
+            tokens = part_targets.mask.sum()
             state, applied = _apply(state, grads, tokens > 0, optimizer or make_optimizer(config))
             return state, (metrics | applied, tokens)
 

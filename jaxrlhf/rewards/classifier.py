@@ -52,8 +52,8 @@ class ClassifierReward:
         self.rows_per_pass = shards * max(1, min(pass_tokens // self.width // 4, responses // shards // 8))
 
     def __call__(self, batch: Completions) -> Sequence[Any]:
-        rows = zip(batch.prompts, batch.texts, batch.finished, batch.origins, strict=True)
-        logits = self.logits([self._fit(self.input_ids(*row), 0, origin) for *row, origin in rows])
+        inputs = map(self.input_ids, batch.prompts, batch.texts, batch.finished)
+        logits = self.logits([self._fit(ids, 0, origin) for ids, origin in zip(inputs, batch.origins, strict=True)])
         independent = logits.shape[1] == 1 or self.model.hf_config.problem_type == "multi_label_classification"
         probabilities = (scipy.special.expit(logits) if independent else scipy.special.softmax(logits, -1))[
             :, self.label

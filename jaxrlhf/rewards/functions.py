@@ -52,7 +52,7 @@ class Importer:
             module = self._load_file(Path(place)) if place.endswith(".py") else _load_module(place)
         if not callable(function := getattr(module, name, None)):
             raise InputError(f"{place} has no function {name!r}")
-        return function  # type: ignore[return-value]
+        return function
 
 
 def _load_module(name: str) -> ModuleType:
@@ -95,7 +95,7 @@ def python_reward(function: Callable[..., Any], name: str, columns: Collection[s
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(batch.prompts, batch.texts, strict=True)
         ]
-        data = {"prompts": batch.prompts, "completions": completions, "completion_ids": batch.ids, **batch.columns}
+        data = batch.columns | {"prompts": batch.prompts, "completions": completions, "completion_ids": batch.ids}
         # Copies, row by row, so that a function which edits its arguments cannot change the data or a sibling.
         arguments = {key: [copy.deepcopy(x) for x in values] for key, values in data.items() if key in wanted}
         arguments |= {key: getattr(batch, key) for key in wanted if key not in data}

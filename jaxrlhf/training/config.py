@@ -148,7 +148,9 @@ def _anchor_paths(settings: dict[str, Any], base: Path) -> None:
     """Makes input paths absolute. Anything of the wrong type is left for validation to name."""
     rewards = settings.get("rewards")
     for group in (settings, settings.get("data"), *(rewards if isinstance(rewards, list) else ())):
-        for key, value in group.items() if isinstance(group, dict) else ():
+        if not isinstance(group, dict):
+            continue
+        for key, value in group.items():
             if not isinstance(value, str | Path):
                 continue
             text, path = str(value), base / Path(value).expanduser()

@@ -16,7 +16,7 @@ def blocks(page, language):
 
 
 def test_the_configuration_page_is_current():
-    assert (ROOT / "docs/configuration.md").read_text() == runpy.run_path(ROOT / "docs/write_configuration.py")[
+    assert (ROOT / "docs/configuration.md").read_text() == runpy.run_path(str(ROOT / "docs/write_configuration.py"))[
         "page"
     ]()
 

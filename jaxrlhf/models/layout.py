@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import chex
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
@@ -88,4 +87,4 @@ def pack(sequences: Sequence[Sequence[int]], width: int, row_multiple: int = 1) 
         span = slice(starts[index], starts[index] + length)
         tokens[span], positions[span], segments[span] = sequences[index], np.arange(length), index + 1
     rows = row_multiple * math.ceil(np.count_nonzero(used) / row_multiple)
-    return jax.tree.map(lambda x: x.reshape(-1, width)[:rows], Inputs(tokens, positions, segments)), starts
+    return Inputs._make(x.reshape(-1, width)[:rows] for x in (tokens, positions, segments)), starts

@@ -95,7 +95,7 @@ def python_reward(function: Callable[..., Any], name: str, columns: Collection[s
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(batch.prompts, batch.texts, strict=True)
         ]
-        data = batch.columns | {"prompts": batch.prompts, "completions": completions, "completion_ids": batch.ids}
+        data = dict(batch.columns, prompts=batch.prompts, completions=completions, completion_ids=batch.ids)
         # Copies, row by row, so that a function which edits its arguments cannot change the data or a sibling.
         arguments = {key: [copy.deepcopy(x) for x in values] for key, values in data.items() if key in wanted}
         arguments |= {key: getattr(batch, key) for key in wanted if key not in data}

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Usage: install.sh [--dry-run]
+# Installs this checkout, uncommitted changes included, on every worker.
+
+# shellcheck source=SCRIPTDIR/lib/common.sh
+source "$(dirname "$0")/lib/common.sh"
+(($# == 0)) || usage
+
+pack "$SCRIPTS/.." pyproject.toml constraints.txt README.md jaxrlhf
+workers_do packed install

@@ -1,8 +1,12 @@
 from .errors import InputError as InputError
+from .errors import Interrupted as Interrupted
 from .errors import TrainingError as TrainingError
+from .hosts import connect as connect
+from .io.adapters import save_adapter as save_adapter
 from .io.export import save_pretrained as save_pretrained
 from .io.pretrained import Pretrained as Pretrained
 from .io.pretrained import load_pretrained as load_pretrained
+from .io.pretrained import open_pretrained as open_pretrained
 from .models.architecture import Architecture as Architecture
 from .models.heads import Classifier as Classifier
 from .models.heads import LanguageModel as LanguageModel
@@ -10,6 +14,7 @@ from .models.heads import random_params as random_params
 from .models.layout import Inputs as Inputs
 from .models.layout import Sequences as Sequences
 from .models.layout import align_to_response as align_to_response
+from .models.lora import adapt as adapt
 from .ops.kl import adaptive_kl_coef as adaptive_kl_coef
 from .ops.kl import exact_kl as exact_kl
 from .ops.kl import fixed_kl_coef as fixed_kl_coef
@@ -36,6 +41,7 @@ from .ppo.rollout import Rollout as Rollout
 from .ppo.rollout import rollout as rollout
 from .ppo.rollout import rollout_from_tokens as rollout_from_tokens
 from .ppo.state import PPOState as PPOState
+from .ppo.state import abstract_state as abstract_state
 from .ppo.state import init_state as init_state
 from .ppo.step import make_ppo_step as make_ppo_step
 from .ppo.update import update as update
@@ -43,5 +49,5 @@ from .sampling import SamplingConfig as SamplingConfig
 from .sampling import sample as sample
 from .sharding import make_mesh as make_mesh
 from .training.config import RunConfig as RunConfig
-from .training.config import load_config as load_config
-from .training.loop import train as train
+from .training.ppo_job import train as train
+from .training.reading import load_config as load_config

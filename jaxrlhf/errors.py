@@ -6,7 +6,11 @@ class InputError(ValueError):
 
 
 class TrainingError(RuntimeError):
-    """A run that cannot go on. Its last good state is saved."""
+    """A run that cannot go on. Its checkpoints are intact."""
+
+
+class Interrupted(RuntimeError):
+    """A run that was asked to stop, and can be resumed."""
 
 
 def first_line(error: BaseException) -> str:

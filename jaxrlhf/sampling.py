@@ -70,6 +70,8 @@ class _Loop(NamedTuple):
     lengths: Int[Array, " batch"]
     finished: Bool[Array, " batch"]
     cache: list[KeyValues]
+    latest: list[KeyValues]
+    """Of the last input. They enter the cache before it is next read: written after a read, it would be copied."""
     records: tuple[Draw, Array]
 
 
@@ -115,8 +117,11 @@ def _prefill(params: PyTree, prompts: Sequences, architecture: Architecture, bud
     def read(part: Inputs) -> list[KeyValues]:
         return run_decoder(params, architecture, part)[1]
 
-    layers = map_rows(read, inputs, microbatch_count(len(inputs.tokens), inputs.tokens.shape[1], budget))
-    return [Prefix(constrain(layer, "batch", "heads"), inputs.segments > 0) for layer in layers]
+    layers = map_rows(
+        read, inputs._replace(segments=None), microbatch_count(len(inputs.tokens), inputs.tokens.shape[1], budget)
+    )
+    real = length_mask(prompts.lengths - 1, inputs.tokens.shape[1])
+    return [Prefix(constrain(layer, "batch", "heads"), real, inputs.positions) for layer in layers]
 
 
 def _decode(
@@ -129,18 +134,21 @@ def _decode(
 ) -> Samples:
     batch, width, table = len(prompts.lengths), config.max_new_tokens, output_table(params)
     row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
+    positions = prompts.lengths[:, None] - 1 + jnp.arange(width)
 
     def draw_rows(step: Array, hidden: Array) -> tuple[Draw, Array]:
-        logits = constrain(HeadInput(hidden, table).logits(config.temperature), "batch", "vocab")
+        logits = constrain(
+            HeadInput(hidden, table, architecture.logit_softcap).logits(config.temperature), "batch", "vocab"
+        )
         allowed = config.bans(architecture).allowed(step, len(table))
         keys = jax.vmap(jax.random.fold_in, (0, None))(row_keys, step)
         return jax.vmap(lambda key, row: draw(key, row, allowed, config.top_k, config.top_p))(keys, logits), hidden
 
     def advance(loop: _Loop) -> _Loop:
-        positions = (prompts.lengths - 1 + loop.step)[:, None]
-        inputs = Inputs(loop.token[:, None], positions, jnp.ones_like(positions))
+        inputs = Inputs(loop.token[:, None], positions[:, loop.step, None], None)
+        cache = constrain(_write(loop.cache, loop.latest, jnp.maximum(loop.step - 1, 0), axis=2), "batch", "heads")
         filled = length_mask(jnp.full(batch, loop.step), width)
-        seen = [(prompt, Prefix(cached, filled)) for prompt, cached in zip(prefixes, loop.cache, strict=True)]
+        seen = [(prompt, Prefix(cached, filled, positions)) for prompt, cached in zip(prefixes, cache, strict=True)]
         hidden, new = run_decoder(params, architecture, inputs, seen)
         drawn, _ = record = draw_rows(loop.step, hidden[:, 0])
         return _Loop(
@@ -148,7 +156,8 @@ def _decode(
             token=drawn.token,
             lengths=loop.lengths + ~loop.finished,
             finished=loop.finished | is_stop(drawn.token, architecture.stop_ids),
-            cache=constrain(_write(loop.cache, new, loop.step, axis=2), "batch", "heads"),
+            cache=cache,
+            latest=new,
             records=constrain(_write(loop.records, record, loop.step, axis=1), "batch"),
         )
 
@@ -160,6 +169,7 @@ def _decode(
         lengths=jnp.zeros(batch, jnp.int32),
         finished=jnp.zeros(batch, bool),
         cache=[KeyValues(empty, empty)] * architecture.layers,
+        latest=[KeyValues(empty[:, :, :1], empty[:, :, :1])] * architecture.layers,
         records=jax.tree.map(lambda x: jnp.zeros((batch, width, *x.shape[1:]), x.dtype), record),
     )
     end = jax.lax.while_loop(lambda loop: (loop.step < width) & ~loop.finished.all(), advance, start)

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxrlhf.errors import InputError
 
 MESH_AXES = ("data", "fsdp", "tensor")
+_AUTO = (AxisType.Auto,) * 3
 
 Rules = Mapping[str, tuple[str, ...]]
 Axes = Sequence[str | None]
@@ -30,16 +32,37 @@ def make_mesh(
     size that is not given is 1. With all three given, the mesh takes the first data x fsdp x tensor devices.
     """
     devices = jax.devices() if devices is None else devices
+    shape = mesh_shape(data, fsdp, tensor, len(devices))
+    devices = devices[: math.prod(shape)]
+    if len({device.process_index for device in devices}) < jax.process_count():
+        raise InputError(f"mesh: {len(devices)} device(s) would leave some of the {jax.process_count()} hosts out")
+    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:  # `jax.make_mesh` takes one slice only.
+        return Mesh(np.array(devices).reshape(shape), MESH_AXES, axis_types=_AUTO)
+    return jax.make_mesh(shape, MESH_AXES, axis_types=_AUTO, devices=devices)
+
+
+def mesh_shape(data: int | None, fsdp: int | None, tensor: int | None, devices: int) -> tuple[int, ...]:
     sizes = {"fsdp": fsdp, "data": data, "tensor": tensor}
     given = math.prod(size or 1 for size in sizes.values())
     free = next((axis for axis, size in sizes.items() if size is None), None)
-    if given > len(devices) or (free and len(devices) % given):
+    if given > devices or (free and devices % given):
         asked = " x ".join(f"{axis} {sizes[axis]}" for axis in MESH_AXES if sizes[axis])
-        raise InputError(f"mesh: {asked} does not fit the {len(devices)} device(s) that JAX sees")
+        raise InputError(f"mesh: {asked} does not fit the {devices} device(s)")
     if free:
-        sizes[free] = len(devices) // given
-    shape = tuple(sizes[axis] or 1 for axis in MESH_AXES)
-    return jax.make_mesh(shape, MESH_AXES, axis_types=(AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])
+        sizes[free] = devices // given
+    return tuple(sizes[axis] or 1 for axis in MESH_AXES)
+
+
+def abstract_mesh(shape: Sequence[int], platform: str, device_kind: str = "") -> AbstractMesh:
+    """A mesh of devices that need not be here, for planning and lowering."""
+    device = AbstractDevice(device_kind=device_kind, num_cores=1, platform=platform)
+    return AbstractMesh(tuple(shape), MESH_AXES, _AUTO, abstract_device=device)
+
+
+def platform() -> str:
+    """What is being traced for: "cpu", "gpu" or "tpu"."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device.platform if device else jax.default_backend()
 
 
 def on_mesh_of(tree: PyTree) -> contextlib.AbstractContextManager[Any]:

@@ -6,6 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
 import pytest
+from huggingface_hub.constants import HF_HOME
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -15,6 +16,7 @@ def _shared_compilation_cache(tmp_path_factory):
     """For this test session alone. Its workers and subprocesses then compile each program once between them."""
     base = tmp_path_factory.getbasetemp()
     folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
+    os.environ["XDG_CACHE_HOME"], os.environ["HF_HOME"] = str(base / "cache"), HF_HOME
     os.environ |= {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2"}
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

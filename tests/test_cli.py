@@ -35,7 +35,7 @@ def test_paths_in_a_file_follow_the_file_and_others_the_working_directory(tmp_pa
     path.write_text(CONTRACT)
     config = load_config(path)
     assert (config.model, config.optimizer.learning_rate) == ("distilbert/distilgpt2", 5e-5)
-    assert (config.data.path, config.output_dir) == (tmp_path / "prompts.jsonl", Path.cwd() / "runs/sentiment")
+    assert (config.data.path, config.output_dir) == (tmp_path / "prompts.jsonl", str(Path.cwd() / "runs/sentiment"))
     assert config.rewards[1].function == f"{tmp_path}/my_rewards.py:brevity"
     changed = load_config(path, ["data.path=other.jsonl", "rewards.1.weight=2", "unfinished.score=-1", "kl.target=6"])
     assert changed.data.path == Path.cwd() / "other.jsonl"

@@ -19,10 +19,7 @@ def folder(model_folder, tmp_path):
 
 
 def edit_config(**fields):
-    def edit(folder):
-        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
-
-    return edit
+    return lambda folder: tiny.edit_json(folder / "config.json", **fields)
 
 
 def edit_tensors(change):
@@ -33,6 +30,8 @@ TABLE = "transformer.wte.weight"
 BROKEN = {
     "'mamba' is not supported": edit_config(model_type="mamba"),
     "scale_attn_by_inverse_layer_idx": edit_config(scale_attn_by_inverse_layer_idx=True),
+    "rope_type = 'yarn'": edit_config(model_type="llama", rope_scaling={"rope_type": "yarn", "factor": 2.0}),
+    "use_bidirectional_attention": edit_config(model_type="gemma3_text", use_bidirectional_attention=True),
     "quantization_config": edit_config(quantization_config={"bits": 4}),
     "activation 'mish'": edit_config(activation_function="mish"),
     r"has shape \(16, 32\), but config.json implies \(16, 8\)": edit_config(n_inner=8),
@@ -68,6 +67,19 @@ def test_only_stop_ids_come_from_the_generation_config(folder):
     plain = open_pretrained(folder).architecture
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 9], "top_k": 1, "temperature": 0.1}))
     assert vars(open_pretrained(folder).architecture) == vars(plain) | {"stop_ids": (2, 9)}
+
+
+def test_a_templates_end_of_turn_stops_a_response_unless_stop_ids_are_set(folder, tmp_path):
+    tokenizer = tiny.tokenizer(tiny.TEMPLATE.replace("{{ eos_token }}", "<end>\n"))
+    tokenizer.add_tokens(["<end>"])
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    edit_config(vocab_size=tiny.VOCAB + 1)(folder)
+    assert open_pretrained(folder, tokenizer=tmp_path / "tokenizer").architecture.stop_ids == (2, tiny.VOCAB)
+    assert open_pretrained(folder, tokenizer=tmp_path / "tokenizer", stop_ids=[5]).architecture.stop_ids == (5,)
+    with pytest.raises(jaxrlhf.InputError, match="has no token 99"):
+        open_pretrained(folder, stop_ids=[99])
+    with pytest.raises(jaxrlhf.InputError, match="no argument 'thinking'"):
+        open_pretrained(folder, chat_template_arguments={"thinking": False})
 
 
 def test_added_tokens_are_real_and_spare_rows_are_not(folder):

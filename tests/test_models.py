@@ -15,6 +15,7 @@ from jaxrlhf.models.layout import join, pack
 from jaxrlhf.models.transformer import Decoder
 from tests import tiny
 
+WINDOWED = dataclasses.replace(tiny.LLAMA, pattern=(dataclasses.replace(tiny.LLAMA.pattern[0], window=3),))
 ENCODER = dataclasses.replace(tiny.GPT2, causal=False, labels=("a", "b"))
 
 
@@ -28,7 +29,7 @@ def test_packed_sequences_give_what_they_give_in_rows_of_their_own(model):
         assert_allclose(packed[start : start + len(prompt)], apart[row, : len(prompt)], atol=1e-5)
 
 
-@pytest.mark.parametrize("architecture", [tiny.GPT2, tiny.LLAMA])
+@pytest.mark.parametrize("architecture", [tiny.GPT2, WINDOWED])
 def test_siblings_share_a_prefix_differentiably(architecture):
     decoder, prompts = Decoder(architecture), Sequences.from_lists([[5, 6, 7], [8]])
     tails = np.random.default_rng(0).integers(tiny.VOCAB, size=(4, 2))
@@ -36,7 +37,10 @@ def test_siblings_share_a_prefix_differentiably(architecture):
 
     def shared(params):
         inputs = Inputs.from_sequences(prompts)
-        prefixes = [[Prefix(layer, inputs.segments > 0)] for layer in decoder.apply({"params": params}, inputs)[1]]
+        prefixes = [
+            [Prefix(layer, inputs.segments > 0, inputs.positions)]
+            for layer in decoder.apply({"params": params}, inputs)[1]
+        ]
         hidden, _ = decoder.apply({"params": params}, Inputs(tails, starts + np.arange(2), np.ones((4, 2))), prefixes)
         return jnp.sin(hidden).sum()
 
@@ -55,7 +59,6 @@ def test_masks_come_from_lengths_when_pad_is_eos():
     )
     assert inputs.tokens[0, :4].tolist() == [5, 2, 6, 7]
     assert inputs.positions[0, :4].tolist() == [0, 1, 2, 3]
-    assert inputs.segments[0].tolist() == [1, 1, 1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("rows", [[[1], []], [[1, 2, 3]]])

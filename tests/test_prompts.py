@@ -1,23 +1,38 @@
+import datetime
 import json
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 
-from jaxrlhf import InputError
-from jaxrlhf.io.pretrained import open_pretrained
-from jaxrlhf.io.prompts import DataConfig, load_prompts
-from jaxrlhf.io.text import decode_continuation
-from tests import tiny
+from jaxrlhf import InputError, open_pretrained
+from jaxrlhf.io import prompts
+from jaxrlhf.io.prompts import DataConfig, load_prompts, rows_for_step
+from jaxrlhf.io.tables import TableConfig, read_table
 from tests.tiny import BOS, EOS, ids
 
 
+@pytest.fixture(scope="module")
+def model(model_folder):
+    return open_pretrained(model_folder)
+
+
 @pytest.fixture
-def load(tmp_path, model_folder):
-    def load(content, name="prompts.jsonl", **settings):
+def write(tmp_path):
+    def write(content, name="prompts.jsonl"):
         if isinstance(content, list):
             content = "".join(json.dumps(row) + "\n" for row in content)
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_prompts(DataConfig(path=tmp_path / name, **settings), open_pretrained(model_folder), 10)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def load(write, model):
+    def load(content, name="prompts.jsonl", **settings):
+        return load_prompts(DataConfig(path=write(content, name), **settings), model, 10)
 
     return load
 
@@ -26,55 +41,117 @@ def chat(*contents):
     return {"prompt": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]}
 
 
+def tokens(dataset):
+    return dataset.batch(range(len(dataset.table))).to_lists()
+
+
 def test_raw_text_follows_the_tokenizer_and_a_template_adds_no_second_bos(load):
-    assert load([{"prompt": "the film"}]).ids == [[BOS, *ids("the film")]]
-    assert load([chat("a", "b", "c"), chat("a", "b")]).ids == [
+    assert tokens(load([{"prompt": "the film"}])) == [[BOS, *ids("the film")]]
+    assert tokens(load([chat("a", "b", "c"), chat("a", "b")])) == [
         [BOS, *ids("user a"), EOS, *ids("assistant b"), EOS, *ids("user c"), EOS, *ids("assistant")],
         [BOS, *ids("user a"), EOS, *ids("assistant b")],
     ]
 
 
-def test_a_continuation_keeps_its_leading_space():
-    assert decode_continuation(tiny.tokenizer(), [BOS, *ids("the film")], [*ids("was good"), EOS]) == " was good"
+def test_a_continuation_keeps_its_leading_space(model):
+    assert model.codec.decode_continuation([BOS, *ids("the film")], [*ids("was good"), EOS]) == " was good"
 
 
-def test_a_file_saved_on_windows_is_the_same_data(load):
-    clean = load([{"prompt": "a", "n": 1}, {"prompt": "b\u2028c"}])
-    saved = load('\ufeff{"n": 1, "prompt": "a"}\r\n\r\n {"prompt": "b\u2028c"}')
-    assert saved.fingerprint() == clean.fingerprint() and saved.columns == {"n": [1, None]}
-    assert saved.where(1).endswith("line 3")
+def test_a_template_gets_the_date_that_it_is_given(model_folder):
+    template = "{{ strftime_now('%Y') }}{{ messages[0].content }}"
+    model = open_pretrained(model_folder, chat_template=template, date=datetime.datetime(1999, 1, 1))
+    assert model.codec.prompt_text(chat("a")["prompt"]) == "1999a"
+
+
+def test_a_named_column_a_template_and_a_system_prompt(load):
+    rows = [{"Question": "a", "n": 2}]
+    assert load(rows, column="question").table.columns == {"Question": ["a"], "n": [2], "prompt": ["a"]}
+    assert load(rows, template="{question} {{{n}}}").prompts == ["a {2}"]
+    assert load(rows, column="question", chat=True).prompts == [chat("a")["prompt"]]
+    system = {"role": "system", "content": "b"}
+    assert load([{"prompt": "a"}, {"prompt": [system]}], system="c").prompts == [
+        [system | {"content": "c"}, *chat("a")["prompt"]],
+        [system],
+    ]
+    with pytest.raises(InputError, match="line 2: `n` is missing"):
+        load([*rows, {"Question": "b"}], template="{n}")
+
+
+CLEAN = [{"prompt": 'a, "b"; c', "answer": "1"}, {"prompt": "d\né\u2028", "answer": "2"}]
+SAVED = {
+    "windows.jsonl": "\ufeff" + "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in CLEAN),
+    "array.json": json.dumps(CLEAN, indent=2),
+    "lines.json": "\n".join(map(json.dumps, CLEAN)),
+    "plain.csv": 'prompt,answer\n"a, ""b""; c",1\n"d\né\u2028",2\n',
+    "excel.CSV": '\ufeff;;\r\nPrompt; ANSWER;\r\n"a, ""b""; c";1;\r\n;;\r\n\r\n"d\r\né\u2028";2;\r\n',
+    "tabs.tsv": 'answer\tprompt\n1\ta, "b"; c\n2\t"d\né\u2028"',
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_is_the_same_data(load, name):
+    clean, saved = load(CLEAN).table, load(SAVED[name], name).table
+    assert saved.columns == clean.columns and saved.fingerprint() == clean.fingerprint()
+
+
+def test_plain_text_parquet_and_datasets(load, tmp_path):
+    text = load("\ufeffa, b\r\n\r\nc", "prompts.txt")
+    assert text.prompts == ["a, b", "c"] and text.table.where(1).endswith("line 3")
+    rows, folder = [chat("a") | {"n": 1}, chat("b") | {"n": None}], tmp_path / "dataset"
+    folder.mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "part.parquet")
+    (folder / "README.md").write_text(
+        "---\nconfigs:\n- {config_name: main, data_files: [{split: test, path: part.parquet}]}\n---\n"
+    )
+    expected = load(rows).table.columns
+    assert read_table(TableConfig(path=folder / "part.parquet")).columns == expected
+    assert read_table(TableConfig(dataset=str(folder), subset="main", split="test")).columns == expected
+    with pytest.raises(InputError, match="cannot load the dataset .*train"):
+        read_table(TableConfig(dataset=str(folder), subset="main"))
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("suffix", "content", "message"),
     [
-        ("\n", "holds no prompts"),
-        ('{"prompt": "a"}\n{"prompt": "a"\n', "line 2: not one JSON object"),
-        ('"a"\n', "line 1: expected an object"),
-        ('{"prompt": "é"}'.encode("utf-16"), "save it as UTF-8"),
-        ([{"text": "a"}], r"line 1: there is no `prompt` column, only \['text'\]"),
-        ([{"prompt": "a"}, {"prompt": 3}], "line 2: `prompt` must be text"),
-        ([{"prompt": [{"role": "user"}]}], "line 1: `prompt` must be text"),
-        ([{"prompt": "a"}, chat("a")], "line 2: text prompts and chat prompts cannot be mixed"),
-        ([{"prompt": "\ud83d"}], "line 1: .* surrogate"),
-        ([{"prompt": "a"}, {"prompt": " a" * 54}], r"line 2: the prompt's 55 tokens .* context of 64"),
+        ("jsonl", "\n", "holds no rows"),
+        ("jsonl", '{"prompt": "a"}\n{"prompt": "a"\n', "line 2: not one JSON object"),
+        ("jsonl", '"a"\n', "line 1: expected an object"),
+        ("jsonl", '{"prompt": "é"}'.encode("utf-16"), "save it as UTF-8"),
+        ("jsonl", [{"text": "a"}], r"line 1: there is no `prompt` column, only \['text'\]"),
+        ("jsonl", [{"prompt": "a"}, {"prompt": 3}], "line 2: `prompt` must be text"),
+        ("jsonl", [{"prompt": "a"}, {"prompt": ""}], "line 2: the prompt is empty"),
+        ("jsonl", [{"prompt": [{"role": "user"}]}], "line 1: `prompt` must be text"),
+        ("jsonl", [{"prompt": "a"}, chat("a")], "line 2: text prompts and chat prompts cannot be mixed"),
+        ("jsonl", [{"prompt": "a"}, {"prompt": " a" * 54}], r"line 2: the prompt's 55 tokens .* context of 64"),
+        ("json", '[\n{"prompt": "a"},\n{"prompt": "\\ud83d"}]', "line 3: .* surrogate"),
+        ("json", '[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3: not valid JSON"),
+        ("json", '[\n{"prompt": "a"},\n', "not closed"),
+        ("csv", 'prompt,n\n"a\nb",1\nc, d,2\n', "line 4: 3 cell.* needs quotes"),
+        ("csv", "prompt,n\na\n", "line 2: 1 cell"),
+        ("csv", 'prompt\n"a\nb\n', "line 2: a quotation mark"),
+        ("csv", "prompt,Prompt\na,b\n", "'prompt' twice"),
+        ("parquet", "prompt", "not a Parquet file"),
+        ("xlsx", "", "must end in"),
     ],
 )
-def test_bad_data_is_named_by_its_line(load, content, message):
+def test_bad_data_is_named_by_its_line(load, suffix, content, message):
     with pytest.raises(InputError, match=message):
-        load(content)
+        load(content, f"prompts.{suffix}")
 
 
-def test_a_prompt_past_the_limit_is_never_cut(load):
-    assert load([{"prompt": "a b"}], max_prompt_tokens=3).width == 3
-    with pytest.raises(InputError, match="4 tokens, more than data.max_prompt_tokens"):
-        load([{"prompt": "a b c"}], max_prompt_tokens=3)
+def test_a_prompt_past_the_limit_is_an_error_or_dropped_and_never_cut(load, monkeypatch):
+    monkeypatch.setattr(prompts, "MEASURED", 1)  # As in a file too large to tokenise at the start.
+    rows = [{"prompt": "x" * 40, "n": 0}, {"prompt": "a b c", "n": 1}, {"prompt": "a b", "n": 2}]
+    with pytest.raises(InputError, match="line 2: the prompt has 4 tokens, more than data.max_prompt_tokens"):
+        load(rows, max_prompt_tokens=3)
+    kept = load(rows, max_prompt_tokens=3, too_long="drop")
+    assert (kept.dropped, kept.width, kept.table.columns["n"], kept.table.numbers) == (1, 3, [0, 2], [1, 3])
+    assert load(rows).width == 2 and tokens(load(rows))[1] == [BOS, *ids("a b c")]
 
 
-def test_order_depends_on_seed_and_step_and_no_step_repeats_a_prompt(load):
-    dataset = load([{"prompt": "a"}] * 10)
-    epochs = [np.concatenate([dataset.rows_for_step(0, 3 * epoch + n, 3) for n in range(3)]) for epoch in range(6)]
+def test_order_depends_on_seed_and_step_and_no_step_repeats_a_prompt():
+    epochs = [np.concatenate([rows_for_step(10, 0, 3 * epoch + n, 3) for n in range(3)]) for epoch in range(6)]
     assert all(len(set(epoch)) == 9 for epoch in epochs) and len(set(map(tuple, epochs))) == 6
     assert set(np.concatenate(epochs)) == set(range(10))
-    assert dataset.rows_for_step(1, 0, 3).tolist() != epochs[0][:3].tolist()
-    assert np.bincount(dataset.rows_for_step(0, 7, 20)).tolist() == [2] * 10
+    assert rows_for_step(10, 1, 0, 3) != epochs[0][:3].tolist()
+    assert np.bincount(rows_for_step(10, 0, 7, 20)).tolist() == [2] * 10

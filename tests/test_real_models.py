@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxrlhf
 from tests import oracle, tiny
-from tests.test_rewards import classifier
+from tests.rewarding import classifier, encode
 
 pytestmark = [pytest.mark.oracle, pytest.mark.hub]
 
@@ -36,10 +36,22 @@ def test_logits_before_and_after_training_and_export(name, tmp_path):
     assert tokenizer(TEXTS).input_ids == rows and tokenizer.chat_template == model.tokenizer.chat_template
 
 
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
+def test_logits_of_further_models(name):
+    model, params = jaxrlhf.load_pretrained(name, mesh=tiny.one_device())
+    rows, theirs = model.tokenizer(TEXTS).input_ids, oracle.load(name)
+    # Pythia's logits are near 1,000, and its attention scores larger still, so float32 itself is the limit: the bound
+    # is how far transformers' own float32 is from its float64.
+    rounding = max(
+        abs(oracle.logits(theirs, ids) - oracle.logits(oracle.load(name).double(), ids)).max() for ids in rows
+    )
+    oracle.assert_same_logits(theirs.double(), model.architecture, params, rows, max(1e-3, 3 * rounding))
+
+
 def test_the_sentiment_classifier_before_and_after_export(tmp_path):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     reward = classifier(name, label="POSITIVE")
-    ours = reward.logits([reward.input_ids(text[:3], text[3:], finished=True) for text in TEXTS])
+    ours = reward.logits([encode(reward, text[:3], text[3:]) for text in TEXTS])
     jaxrlhf.save_pretrained(tmp_path, reward.model, reward.params)
     for source in (name, tmp_path):
         batch = tiny.transformers.AutoTokenizer.from_pretrained(source)(TEXTS, padding=True, return_tensors="pt")

@@ -1,38 +1,19 @@
+"""Reward functions: users' own, plain and async, and the built-in ones."""
+
+import asyncio
+import re
 import threading
+import time
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from jaxrlhf import InputError
-from jaxrlhf.io.pretrained import open_pretrained
-from jaxrlhf.io.prompts import Dataset
-from jaxrlhf.rewards.completions import Completions, TrainerState
-from jaxrlhf.rewards.config import RewardConfig
-from jaxrlhf.rewards.scorer import Scorer
-from tests import tiny
-from tests.tiny import BOS, EOS, ids
-
-CHAT = [{"role": "user", "content": "the film"}]
-
-
-def scorer(*rewards, prompts=("the film",) * 3):
-    dataset = Dataset("data", [1, 2, 3], list(prompts), {"answer": [4, 5, 6]}, [[3]] * 3, 1)
-    built = Scorer([RewardConfig(**reward) for reward in rewards], dataset, tiny.config())
-    built.load(tiny.one_device())
-    return built
-
-
-def classifier(folder, **settings):
-    return scorer({"model": str(folder), **settings}).classifiers[0]
-
-
-def batch(prompt="the film", texts=(" was good", " was very bad", "")):
-    origins = [f"data, line {n}" for n in (1, 2, 3)]
-    return Completions(
-        None, [prompt] * 3, list(texts), [[7, EOS], [7, 8], [EOS]], [True, False, True], {"answer": [4, 5, 6]}, origins,
-        TrainerState(0, 9, 0.0),
-    )  # fmt: skip
+from jaxrlhf.rewards import functions
+from jaxrlhf.rewards.builtin import final_answer
+from tests.rewarding import CHAT, batch, score
 
 
 def test_functions_are_called_as_trl_calls_them():
@@ -45,23 +26,49 @@ def test_functions_are_called_as_trl_calls_them():
         log_extra("note", ["x", "y", "z"])
         return np.array([0.7, 1, 2])
 
-    given = batch(CHAT)
-    scores = scorer({"function": everything}, {"function": lambda answer: answer, "weight": 0.1})(given)
+    given = batch(prompts=[CHAT] * 3)
+    scaled = {"function": lambda Answer, by: [x * by for x in Answer], "arguments": {"by": 2}, "weight": 0.05}
+    scores = score({"function": everything}, scaled, given=given)
     assert_allclose(scores.total, [1.1, 1.5, 2.6], rtol=1e-6)
-    assert seen["completions"][0] == [{"role": "assistant", "content": " was good"}] and seen["ids"][0] == [7, EOS]
+    assert seen["completions"][0] == [{"role": "assistant", "content": " was good"}] and seen["ids"][0] == [7, 2]
     assert (seen["answer"], seen["trainer_state"].max_steps, seen["thread"]) == ([4, 5, 6], 9, threading.main_thread())
-    assert (given.metrics, given.extras) == ({"parsed": [0.5]}, {"note": ["x", "y", "z"]})
+    assert (scores.metrics["parsed"], given.extras) == (0.5, {"note": ["x", "y", "z"]})
     assert CHAT[0]["content"] == "the film"
 
 
+@pytest.mark.oracle
+def test_functions_in_the_style_of_trls_users_run_unchanged():
+    import math_verify
+
+    def accuracy_reward(completions, solution, **kwargs):
+        golds = [math_verify.parse(text) for text in solution]
+        replies = [math_verify.parse(completion[0]["content"]) for completion in completions]
+        return [
+            float(math_verify.verify(gold, reply)) if gold else None for gold, reply in zip(golds, replies, strict=True)
+        ]
+
+    def format_reward(completions, **kwargs):
+        return [1.0 if re.match(r"<think>.*</think>", completion[0]["content"]) else 0.0 for completion in completions]
+
+    texts = [r"<think>half</think> $\boxed{0.5}$", "$3$", "$4$"]
+    given = batch(texts, prompts=[CHAT] * 3, solution=[r"$\frac{1}{2}$", "$2$", "unknown"])
+    parts = score({"function": accuracy_reward}, {"function": format_reward}, given=given).parts
+    assert parts == {"accuracy_reward": [1, 0, None], "format_reward": [1, 0, 0]}
+
+
 def test_none_adds_nothing_and_a_row_of_nones_is_unscored():
-    parts = [[1, None, None], [3, 2, None], [9, 9, 9]]
-    rewards = [
-        {"function": lambda part=part: part, "weight": weight} for part, weight in zip(parts, (1, 2, 0), strict=True)
-    ]
-    scores = scorer(*rewards)(batch())
+    parts = {1: [1, None, None], 2: [3, 2, None], 0: [9, 9, 9]}
+    scores = score(*({"function": lambda part=part: part, "weight": weight} for weight, part in parts.items()))
     assert scores.total.tolist() == [7, 4, 0] and scores.scored.tolist() == [True, True, False]
-    assert list(scores.parts) == ["<lambda>", "<lambda>_2", "<lambda>_3"]
+    assert scores.metrics == {"reward/<lambda>": 1, "reward/<lambda>_2": 2.5, "reward/<lambda>_3": 9}
+
+
+def test_rewards_for_each_token_add_to_those_for_the_response():
+    scores = score(
+        {"function": lambda: [[1, 2], np.array([3, 0, 4]), None], "name": "each"}, {"builtin": "length", "weight": 10}
+    )
+    assert scores.per_token.tolist() == [[1, 22, 0, 0], [3, 0, 34, 0], [10, 0, 0, 0]]
+    assert scores.parts["each"] == [3, 7, None]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +77,7 @@ def test_none_adds_nothing_and_a_row_of_nones_is_unscored():
         (lambda: [1, float("nan"), 3], r"mine returned nan for sample 1 \(data, line 2"),
         (lambda: [1, 2, 1e39], "for sample 2"),
         (lambda: ["1", 2, 3], "returned '1' for sample 0"),
+        (lambda: [1, [1, 2], 3], "for sample 1 .* each of its 3 tokens"),
         (lambda: [1, 2], "2 scores for 3 completions"),
         (lambda: 1.0, "returned 1.0 for 3 completions"),
         (lambda: 1 / 0, r"mine raised ZeroDivisionError: division by zero \(test_rewards.py, line \d+\)"),
@@ -82,70 +90,125 @@ def test_none_adds_nothing_and_a_row_of_nones_is_unscored():
 )
 def test_a_bad_function_is_named(function, message):
     with pytest.raises(InputError, match=message):
-        scorer({"function": function, "name": "mine"})(batch())
+        score({"function": function, "name": "mine"})
 
 
-@pytest.fixture(scope="module")
-def decoder(tmp_path_factory):
-    return tiny.write_model(tmp_path_factory.mktemp("decoder"), tiny.hf_config("llama", ["score"]), template=None)
+class TestAsync:
+    @pytest.fixture(autouse=True)
+    def _short_pauses(self, monkeypatch):
+        monkeypatch.setattr(functions, "FIRST_PAUSE_SECONDS", 0.001)
+
+    def test_they_run_beside_each_other_and_beside_plain_functions(self):
+        meeting = threading.Barrier(3, timeout=20)
+
+        async def judge(answer):
+            await asyncio.to_thread(meeting.wait)
+            return answer
+
+        def plain(answer):
+            meeting.wait()
+            return answer
+
+        assert score({"function": plain}, {"function": judge}, {"function": judge}).total.tolist() == [12, 15, 18]
+
+    def test_calls_keep_to_the_limit_and_their_rows_keep_their_order(self):
+        active, counts = set(), []
+
+        async def judge(answer, log_extra):
+            active.add(answer[0])
+            counts.append(len(active))
+            await asyncio.sleep(0.1 if answer == [4] else 0.01)
+            active.remove(answer[0])
+            log_extra("seen", answer)
+            return answer
+
+        given = batch()
+        assert score({"function": judge, "rows_per_call": 1, "concurrency": 2}, given=given).total.tolist() == [4, 5, 6]
+        assert max(counts) == 2 and given.extras == {"seen": [4, 5, 6]}
+
+    def test_failures_and_timeouts_are_retried_a_bounded_number_of_times(self):
+        tries = []
+
+        async def judge(answer, log_metric):
+            tries.append(None)
+            log_metric("try", len(tries))
+            if len(tries) == 1:
+                raise ConnectionError("refused")
+            await asyncio.sleep(99 * (len(tries) == 2))
+            return answer
+
+        assert score({"function": judge, "timeout": 0.2}).metrics == {"try": 3, "reward/judge": 5}
+        for retries, message in [
+            (0, "raised ConnectionError: refused .* last of 1 tries"),
+            (1, "no answer in 0.2 s, on the last of 2"),
+        ]:
+            tries.clear()
+            with pytest.raises(InputError, match=message):
+                score({"function": judge, "timeout": 0.2, "retries": retries})
+            assert len(tries) == retries + 1
+
+    def test_one_that_never_awaits_does_not_hang_the_run(self):
+        async def stuck(answer):
+            time.sleep(0.5)
+            return answer
+
+        with pytest.raises(InputError, match="blocks its event loop"):
+            score({"function": stuck, "timeout": 0.05, "retries": 0})
 
 
-def test_a_decoder_gets_eos_only_after_a_finished_response(decoder):
-    text = [BOS, *ids("the film was")]
-    assert classifier(decoder).input_ids("the film", " was", finished=True) == [*text, EOS]
-    assert classifier(decoder).input_ids("the film", " was", finished=False) == text
-    assert classifier(decoder, append_eos=True).input_ids("the film", " was", finished=False) == [*text, EOS]
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("so 3 + 4 = 7\n#### 7", 7),
+        ("#### $1,234.50.", "1234.5"),
+        ("#### 72 clips", 72),
+        ("#### **-3**", -3),
+        ("#### .5", "1/2"),
+        (r"\boxed{1} or rather \boxed{\frac{3}{4}}", "3/4"),
+        (r"#### 2 no: \boxed{\$10{,}000 \text{ a year}}", 10000),
+        (r"\boxed{18.0}", 18),
+        ("the answer is 7", None),
+        (r"\boxed{7", None),
+        (r"\boxed{2\sqrt{3}}", None),
+        (r"\boxed{1, 2}", None),
+        ("#### 1,5", None),
+        ("#### 12e999999999", None),
+        ("#### 12 + 3", None),
+        ("#### 1/0", None),
+    ],
+)
+def test_final_answers(text, expected):
+    assert final_answer(text) == (None if expected is None else Fraction(expected))
 
 
-def test_a_template_is_the_reward_models_own_and_closes_only_finished_turns(tmp_path):
-    reward = classifier(tiny.write_model(tmp_path, tiny.hf_config("llama", ["score"])))
-    turns = [BOS, *ids("user the film"), EOS, *ids("assistant good")]
-    assert reward.input_ids(CHAT, "good", finished=True) == [*turns, EOS]
-    assert reward.input_ids(CHAT, "good", finished=False) == turns
+def test_built_in_rewards():
+    given = batch(["#### 1000", r" \boxed{5} ", "6"], answer=[r"\boxed{1,000}", "2 + 3\n#### 5", 6])
+    rewards = [
+        {"builtin": "numeric_answer"},
+        {"builtin": "regex", "arguments": {"pattern": r"\d$"}},
+        {"builtin": "regex", "arguments": {"pattern": r"\S+", "whole": True}},
+        {"builtin": "length", "arguments": {"target": 2}},
+    ]
+    assert list(score(*rewards, given=given).parts.values()) == [[1, 1, 0], [1, 0, 1], [0, 1, 1], [0, -1, -1]]
 
 
-def test_input_past_the_context_is_never_cut_silently(decoder):
-    with pytest.raises(InputError, match="line 2: .* new ones exceed its context of 64"):
-        scorer({"model": str(decoder)}, prompts=["a", " a" * 60, "a"])
-    long = batch(texts=[" a" * 70 + " good", "", ""])
-    with pytest.raises(InputError, match="line 1: 75 tokens exceed its context of 64"):
-        classifier(decoder)(long)
-    for side, kept in [("start", "a " * 61 + "good"), ("end", "the film" + " a" * 60)]:
-        reward = classifier(decoder, truncate=side)
-        assert_allclose(reward(long)[0], reward.logits([[BOS, *ids(kept), EOS]])[0, 0], atol=1e-5)
+def test_chrf_and_bleu_on_worked_numbers():
+    given = batch([" a b c d", "a b", ""], reference=["a b c d", ["a b c d"], "a"])
+    parts = score({"builtin": "chrf"}, {"builtin": "bleu"}, given=given).parts
+    recall = (2 / 4 + 1 / 3) / 2  # Of single characters and of pairs; precision is 1.
+    assert_allclose(parts["chrf"], [1, 5 * recall / (4 + recall), 0], atol=1e-6)
+    assert_allclose(parts["bleu"], [1, np.exp(1 - 4 / 2), 0], atol=1e-6)
 
 
-def test_a_missing_head_or_label_is_an_error(model_folder, tmp_path):
-    with pytest.raises(InputError, match="no classification head"):
-        classifier(model_folder)
-    tiny.write_model(tmp_path, tiny.hf_config("distilbert", ["no", "yes"]))
-    for settings in ({}, {"label": "maybe"}, {"label": 2}):
-        with pytest.raises(InputError, match="it has no, yes"):
-            classifier(tmp_path, **settings)
-
-
-def test_texts_of_any_length_compile_nothing_new(decoder):
-    reward = classifier(decoder)
-    reward(batch())
-    with tiny.compilations() as compiled:
-        reward(batch(texts=[" a" * 50, " b" * 40, " c" * 30]))
-    assert compiled == []
-
-
-CLASSIFIERS = [("gpt2", {}), ("llama", {"pad_token_id": EOS}), ("llama", {"pad_token_id": None}), ("distilbert", {})]
-
-
-@pytest.mark.oracle
-@pytest.mark.parametrize(("kind", "fields"), CLASSIFIERS)
-def test_scores_are_those_of_transformers(kind, fields, tmp_path):
-    from tests import oracle
-
-    oracle.write_checkpoint(tmp_path, tiny.hf_config(kind, ["no", "maybe", "yes"], **fields))
-    theirs, given = oracle.load(tmp_path, classifier=True), batch()
-    reward = classifier(tmp_path, label="yes")
-    rows = [reward.input_ids(*row) for row in zip(given.prompts, given.texts, given.finished, strict=True)]
-    logits = np.array([oracle.logits(theirs, row) for row in rows])
-    assert_allclose(reward(given), logits[:, 2], atol=1e-4)
-    probabilities = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
-    assert_allclose(classifier(tmp_path, label=1, output="probability")(given), probabilities[:, 1], atol=1e-4)
-    assert open_pretrained(tmp_path).architecture.labels == ("no", "maybe", "yes")
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        ({"builtin": "numeric_answer", "arguments": {"column": "prompt"}}, "line 1: `prompt` holds no number"),
+        ({"builtin": "chrf"}, "no `reference` column"),
+        ({"builtin": "regex", "arguments": {"pattern": "("}}, "argument pattern"),
+        ({"builtin": "length", "arguments": {"tagret": 3}}, "argument tagret"),
+    ],
+)
+def test_a_built_in_reward_checks_its_arguments_and_data(reward, message):
+    with pytest.raises(InputError, match=message):
+        score(reward)

@@ -1,7 +1,10 @@
 """Small checkpoints that transformers wrote: the same logits, with the cache and after export too."""
 
+import json
+
 import jax
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
@@ -10,12 +13,36 @@ from tests import oracle, tiny
 
 pytestmark = pytest.mark.oracle
 
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = MIXED | {"head_dim": 8, "query_pre_attn_scalar": 3}
 MODELS = {
     "gpt2": ("gpt2", {}),
     "gpt2, untied": ("gpt2", {"tie_word_embeddings": False, "activation_function": "relu"}),
-    "llama": ("llama", {"head_dim": 6, "attention_bias": True, "mlp_bias": True}),
-    "llama, tied": ("llama", {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 50.0}}),
+    "llama 2": ("llama", {"head_dim": 6, "attention_bias": True, "mlp_bias": True}),
+    "llama 3": (
+        "llama",
+        {"head_dim": 16, "tie_word_embeddings": True, "rope_parameters": LLAMA3 | {"rope_theta": 50.0}},
+    ),
+    "mistral": ("mistral", {"sliding_window": 4}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 8}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "pythia": ("gpt_neox", {"num_attention_heads": 2, "rotary_pct": 0.5}),
+    "neox, sequential": (
+        "gpt_neox",
+        {"num_attention_heads": 2, "use_parallel_residual": False, "attention_bias": False},
+    ),
 }
+ROWS = [*tiny.PROMPTS, list(range(3, 23))]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -26,8 +53,7 @@ def test_logits_sampling_and_export(name, tmp_path):
     )
     model, params = jaxrlhf.load_pretrained(source, mesh=tiny.one_device())
     theirs, architecture = oracle.load(source), model.architecture
-    rows = [*tiny.PROMPTS, list(range(3, 23))]
-    oracle.assert_same_logits(theirs, architecture, params, rows, 1e-4)
+    oracle.assert_same_logits(theirs, architecture, params, ROWS, 1e-4)
 
     samples = jaxrlhf.sample(
         params, tiny.prompts(), jax.random.key(0), architecture, jaxrlhf.SamplingConfig(max_new_tokens=12)
@@ -38,14 +64,70 @@ def test_logits_sampling_and_export(name, tmp_path):
     changed = tiny.params(architecture)
     jaxrlhf.save_pretrained(tmp_path / "export", model, changed, shard_bytes=4000)
     exported = oracle.load(tmp_path / "export")
-    oracle.assert_same_logits(exported, architecture, changed, rows, 1e-4)
+    oracle.assert_same_logits(exported, architecture, changed, ROWS, 1e-4)
     assert (exported.get_input_embeddings().weight is exported.get_output_embeddings().weight) == architecture.tied
     assert tiny.transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export").dtype == oracle.torch.float32
 
 
-def test_the_policy_gradient_is_pytorchs(tmp_path):
-    import optax
+AS_WRITTEN_BY_4 = {
+    "llama 3": {"rope_theta": 50.0, "rope_scaling": LLAMA3},
+    "qwen2": {"rope_theta": 1e4, "rope_scaling": None},
+    "gemma3": {
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
+    "pythia": {"rotary_pct": 0.5, "rotary_emb_base": 10000},
+}
 
+
+@pytest.mark.parametrize("name", AS_WRITTEN_BY_4)
+def test_a_config_of_transformers_4_gives_the_same_architecture(name, tmp_path):
+    tiny.write_model(tmp_path, tiny.hf_config(MODELS[name][0], **MODELS[name][1]))
+    expected, config = (
+        jaxrlhf.open_pretrained(tmp_path).architecture,
+        json.loads((tmp_path / "config.json").read_text()),
+    )
+    old = {
+        key: x
+        for key, x in config.items()
+        if key not in ("rope_parameters", "layer_types", "dtype", "_sliding_window_pattern")
+    }
+    (tmp_path / "config.json").write_text(json.dumps(old | {"torch_dtype": "float32"} | AS_WRITTEN_BY_4[name]))
+    assert jaxrlhf.open_pretrained(tmp_path).architecture == expected
+
+
+def test_the_text_part_of_a_multimodal_gemma_loads_and_exports_as_a_text_model(tmp_path):
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    text = tiny.hf_config("gemma3_text", **MODELS["gemma3"][1])
+    config = tiny.transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    source = oracle.write_checkpoint(tmp_path / "source", config)
+    model, params = jaxrlhf.load_pretrained(source, mesh=tiny.one_device())
+    jaxrlhf.save_pretrained(tmp_path / "export", model, params)
+    for folder in (source, tmp_path / "export"):
+        oracle.assert_same_logits(oracle.load(folder), model.architecture, params, ROWS, 1e-4)
+
+
+def test_export_preserves_the_template_its_arguments_and_the_stop_ids(model_folder, tmp_path):
+    options = {
+        "chat_template": "\n{{ mood }}{{ messages[0].content }}",
+        "chat_template_arguments": {"mood": "it's \"%}\n"},
+    }
+    jaxrlhf.save_pretrained(tmp_path, *jaxrlhf.load_pretrained(model_folder, stop_ids=[9, 2], **options))
+    tokenizer, chat = tiny.transformers.AutoTokenizer.from_pretrained(tmp_path), [{"role": "user", "content": "a"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "\nit's \"%}\na"
+    assert tokenizer.apply_chat_template(chat, tokenize=False, mood="b") == "\nba"
+    assert oracle.load(tmp_path).generation_config.eos_token_id == [9, 2]
+
+
+def test_the_policy_gradient_is_pytorchs(tmp_path):
     source = oracle.write_checkpoint(tmp_path, tiny.hf_config("gpt2"))
     model, params = jaxrlhf.load_pretrained(source, mesh=tiny.one_device())
     config, sgd, scores = tiny.config(algorithm={"lam": 1}), optax.sgd(1.0), np.linspace(-1, 1, 8)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import jaxrlhf
 from jaxrlhf import Sequences
-from jaxrlhf.ppo.advantages import make_targets
+from jaxrlhf.ppo.advantages import make_targets, scores_by_token
 from jaxrlhf.ppo.optimizer import apply_if, learning_rate_schedule, make_optimizer
 from tests import tiny
 
@@ -32,6 +32,24 @@ def descend(config, scores=SCORES, change=lambda rollout: rollout, **options):
     rollout = change(fixed_rollout(state, config))
     new, metrics = jaxrlhf.update(state, rollout, scores, tiny.GPT2, config, optimizer=SGD, **options)
     return optax.tree.sub(state.trainable, new.trainable), metrics
+
+
+def targets_of(rollout, scores, config, kl_coef=0.0, scored=(True,) * 8):
+    by_token = scores_by_token(jnp.asarray(scores), rollout.mask)
+    return make_targets(rollout, by_token, jnp.array(scored), kl_coef, config, jaxrlhf.ppo_advantages)
+
+
+def test_scores_for_each_token_stay_where_they_are_and_adjustments_land_on_the_last():
+    rollout = fixed_rollout(tiny.state(CONFIG), CONFIG)
+    scores = np.tile(np.arange(1.0, 7), (8, 1))
+    assert targets_of(rollout, scores, CONFIG).rewards[3].tolist() == [1, 2, 3, 0, 0, 0]
+    assert targets_of(rollout, scores, tiny.config(score={"clip": 4})).rewards[3].tolist() == [1, 2, 1, 0, 0, 0]
+
+
+def test_scores_are_normalised_over_the_scored_rows_and_then_clipped():
+    rollout, config = fixed_rollout(tiny.state(CONFIG), CONFIG), tiny.config(score={"normalize": True, "clip": 1.5})
+    targets = targets_of(rollout, [5.0, 5, 5, 5, 10, 99, 99, 99], config, scored=[True] * 5 + [False] * 3)
+    assert_allclose(targets.rewards.sum(-1), [-0.5] * 4 + [1.5, 0, 0, 0], atol=1e-5)
 
 
 def test_what_padding_holds_changes_nothing():
@@ -87,7 +105,7 @@ def test_a_row_without_a_score_leaves_the_loss_and_every_statistic():
 def test_unfinished_responses_are_treated_by_setting(unfinished, expected):
     rollout = fixed_rollout(tiny.state(CONFIG), CONFIG)
     config = tiny.config(unfinished=unfinished)
-    targets = make_targets(rollout, jnp.full(8, 5.0), jnp.ones(8, bool), 0.0, config, jaxrlhf.ppo_advantages)
+    targets = targets_of(rollout, jnp.full(8, 5.0), config)
     assert targets.rewards[0].tolist() == [0, 5, 0, 0, 0, 0] and targets.rewards[4, 5] == 5
     assert targets.rewards[2].tolist() == [0, 0, 0, 0, 0, expected or 0]
     assert targets.mask[2].tolist() == [expected is not None] * 6
@@ -97,7 +115,7 @@ def test_unfinished_responses_are_treated_by_setting(unfinished, expected):
 def test_the_penalty_is_in_one_place_and_a_prompt_baseline_uses_the_return_to_go(placement):
     config = tiny.config(kl={"placement": placement}, critic={"per": "prompt"}, algorithm={"whiten_advantages": False})
     rollout = fixed_rollout(tiny.state(config, moved=True), config)
-    targets = make_targets(rollout, SCORES, jnp.ones(8, bool), 0.5, config, jaxrlhf.ppo_advantages)
+    targets = targets_of(rollout, SCORES, config, kl_coef=0.5)
     penalties = 0.5 * (placement == "reward") * np.array(rollout.logprobs - rollout.ref_logprobs)[2]
     assert_allclose(
         targets.advantages[2], SCORES[2] - np.cumsum(penalties[::-1])[::-1] - rollout.values[2, 0], atol=1e-5

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,8 +13,10 @@ import transformers
 import jaxrlhf
 from jaxrlhf import Architecture, PPOConfig, Sequences
 from jaxrlhf.io.pretrained import open_pretrained
+from jaxrlhf.models.architecture import LayerKind, Rope
 from jaxrlhf.models.heads import param_shapes
 
+ROOT = Path(__file__).parents[1]
 PAD, BOS, EOS = 0, 1, 2
 WORDS = ["good", "bad", "the", "film", "was", "very", "user", "assistant", "system", *"abcdefghijk"]
 VOCAB = 3 + len(WORDS)
@@ -24,8 +27,8 @@ TEMPLATE = (
 
 GPT2 = Architecture(VOCAB, 16, 32, layers=2, heads=2, kv_heads=2, head_size=8, context=64, stop_ids=(EOS,))
 LLAMA = dataclasses.replace(
-    GPT2, heads=4, norm="rms", activation="silu", gated_mlp=True, attention_bias=False, mlp_bias=False,
-    rope_theta=1e4, tied=False,
+    GPT2, heads=4, norm="rms", activation="silu", gated_mlp=True, mlp_bias=False, tied=False,
+    query_key_value_bias=False, attention_output_bias=False, learned_positions=False, pattern=(LayerKind(Rope(1e4)),),
 )  # fmt: skip
 PROMPTS = [[5], [6, 7, 8], [9, EOS, 10, 11, 12], [13, 14], [15, 16, 17, 18], [3], [4, 4, 4], [19, 20]]
 
@@ -108,6 +111,10 @@ def write_model(folder, config, **tokenizer_options):
     model = open_pretrained(folder)
     jaxrlhf.save_pretrained(folder, model, params(model.architecture))
     return folder
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def write_jsonl(path, rows):

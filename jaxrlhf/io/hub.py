@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import huggingface_hub.utils
 from huggingface_hub import errors as hub_errors
 
 from jaxrlhf.errors import InputError, first_line
+from jaxrlhf.io.disk import require_space
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -37,8 +38,22 @@ class Source:
         except ValueError as error:
             raise InputError(f"{self.name}: {file} is not valid JSON: {error}") from error
 
+    def weight_names(self) -> list[str]:
+        """Those in the index alone: a repository may hold the same weights in other forms too."""
+        return sorted(set(self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+
+    def bytes_to_download(self) -> int:
+        """Asking also shows whether this host may read the weights."""
+        total = 0
+        for name in self.weight_names() if self.commit else ():
+            if not (self.folder / name).is_file():
+                with _from_hub(self.name), contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+                    url = huggingface_hub.hf_hub_url(self.name, name, revision=self.commit)
+                    total += huggingface_hub.get_hf_file_metadata(url).size or 0
+        return total
+
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+        names = self.weight_names()
         for name in names:
             if self.commit:
                 with _from_hub(self.name), contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
@@ -50,21 +65,25 @@ class Source:
                 )
         return [self.folder / name for name in names]
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *, weights: bool = True) -> str:
         """Changes whenever the model does: the hub commit, or a hash of the folder's model files."""
         if self.commit:
             return self.commit
-        digest = hashlib.sha256()
-        for path in sorted({*self.weight_files(), *(p for pattern in _SMALL_FILES for p in self.folder.glob(pattern))}):
+        digest, small = hashlib.sha256(), [path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)]
+        for path in sorted({*small, *(self.weight_files() if weights else ())}):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return f"sha256:{digest.hexdigest()}"
 
 
-def locate(name: str | Path, revision: str | None = None) -> Source:
+def locate(name: str | Path | Source, revision: str | None = None) -> Source:
     """`name` is a folder, or else a hub id."""
+    if isinstance(name, Source):
+        return name
     name = str(name)
     if Path(name).is_dir():
+        if revision:
+            raise InputError(f"{name} is a folder, which has no revisions")
         source = Source(name, Path(name), None)
     elif name.startswith((".", "/")):
         raise InputError(f"the model folder {name} does not exist")
@@ -74,9 +93,13 @@ def locate(name: str | Path, revision: str | None = None) -> Source:
                 name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", tqdm_class=_NoBar
             )
         source = Source(name, Path(snapshot), Path(snapshot).name)
-    if not (source.folder / "config.json").is_file():
-        raise InputError(f"{name} has no config.json, so it is not a Hugging Face model")
     return source
+
+
+def check_downloads(sources: Iterable[Source]) -> None:
+    """Fails now if weights may not be read, or would not fit the hub's cache."""
+    needed = sum(source.bytes_to_download() for source in set(sources))
+    require_space(huggingface_hub.constants.HF_HUB_CACHE, needed, "the models' weights")
 
 
 class _NoBar(huggingface_hub.utils.tqdm):

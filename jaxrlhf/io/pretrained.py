@@ -1,9 +1,13 @@
 """Loading a Hugging Face model, without PyTorch, pickles or remote code."""
 
+import contextlib
 import dataclasses
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import transformers
 from jax.sharding import Mesh
 from jaxtyping import DTypeLike, PyTree
@@ -12,7 +16,9 @@ from jaxrlhf.errors import InputError, first_line
 from jaxrlhf.io.families import Family, architecture_of, family_of
 from jaxrlhf.io.hub import Source, locate
 from jaxrlhf.io.tensors import read_params
+from jaxrlhf.io.text import Codec
 from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.heads import param_count
 from jaxrlhf.sharding import make_mesh
 
 
@@ -21,50 +27,128 @@ class Pretrained:
     """All of a Hugging Face model but its weights."""
 
     architecture: Architecture
-    tokenizer: Any = dataclasses.field(repr=False)
+    codec: Codec = dataclasses.field(repr=False)
     hf_config: Any = dataclasses.field(repr=False)
     family: Family = dataclasses.field(repr=False)
     source: Source
+    tokenizer_source: Source = dataclasses.field(repr=False)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.codec.tokenizer
+
+    @property
+    def stored_bytes(self) -> int:
+        return param_count(self.architecture) * jnp.dtype(self.hf_config.to_dict()["dtype"] or "float32").itemsize
+
+    def fingerprint(self) -> str:
+        own = self.source.fingerprint()
+        return (
+            own if self.tokenizer_source is self.source else f"{own} {self.tokenizer_source.fingerprint(weights=False)}"
+        )
 
     def load_params(self, mesh: Mesh | None = None, dtype: DTypeLike = "float32") -> PyTree:
         files = self.source.weight_files()
-        return read_params(files, self.family, self.architecture, mesh or make_mesh(), dtype, self.source.name)
+        with _about(self.source):
+            return read_params(files, self.family, self.architecture, mesh or make_mesh(), dtype)
 
 
 def load_pretrained(
-    name: str | Path, *, revision: str | None = None, mesh: Mesh | None = None, dtype: DTypeLike = "float32"
+    name: str | Path, *, mesh: Mesh | None = None, dtype: DTypeLike = "float32", **options: Any
 ) -> tuple[Pretrained, PyTree]:
-    """A language model or sequence classifier from a folder or hub id, and its weights, sharded over `mesh`."""
-    pretrained = open_pretrained(name, revision=revision)
+    """A language model or sequence classifier from a folder or hub id, and its weights, sharded over `mesh`.
+
+    `options` are those of `open_pretrained`.
+    """
+    pretrained = open_pretrained(name, **options)
     return pretrained, pretrained.load_params(mesh, dtype)
 
 
-def open_pretrained(name: str | Path, *, revision: str | None = None) -> Pretrained:
-    """Reads and checks the config and the tokenizer, and touches no weights."""
+def open_pretrained(
+    name: str | Path | Source,
+    *,
+    revision: str | None = None,
+    tokenizer: str | Path | Source | None = None,
+    chat_template: str | None = None,
+    chat_template_arguments: Mapping[str, Any] | None = None,
+    stop_ids: Sequence[int] | None = None,
+    date: datetime.datetime | None = None,
+    fused_attention: bool = True,
+) -> Pretrained:
+    """Reads and checks the config and the tokenizer, and touches no weights. The options are the run's settings."""
     source = locate(name, revision)
-    family = family_of(source.read_json("config.json"), source.name)
-    hf_config = _from_pretrained(transformers.AutoConfig, source, "config")
-    architecture = architecture_of(hf_config.to_dict(), source.name)
-    tokenizer = _from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
-    known = set(tokenizer.get_vocab().values())
-    if known <= set(tokenizer.all_special_ids):  # What transformers builds when it finds no files.
-        raise InputError(f"{source.name} has no tokenizer files")
+    tokenizer_source = locate(tokenizer) if tokenizer else source
+    stated = [source.read_json(file) for file in ("generation_config.json", "config.json")]
+    if not stated[1]:
+        raise InputError(f"{source.name} has no config.json, so it is not a whole Hugging Face model")
+    with _about(source):
+        family = family_of(stated[1])
+        hf_config = _text_part(_from_pretrained(transformers.AutoConfig, source, "config"))
+        architecture = architecture_of(hf_config.to_dict())
+    with _about(tokenizer_source):
+        codec = Codec(
+            _from_pretrained(transformers.AutoTokenizer, tokenizer_source, "tokenizer"), date or datetime.datetime.now()
+        )
+        known = set(codec.tokenizer.get_vocab().values())
+        if known <= set(codec.tokenizer.all_special_ids):  # What transformers builds when it finds no files.
+            raise InputError("it has no tokenizer files")
+        _set_template(codec.tokenizer, chat_template, chat_template_arguments or {})
     architecture = dataclasses.replace(
         architecture,
-        stop_ids=_stop_ids(source, tokenizer),
+        stop_ids=tuple(_default_stop_ids(stated, codec, architecture) if stop_ids is None else stop_ids),
         unused_ids=tuple(sorted(set(range(architecture.vocab_size)) - known)),
+        fused_attention=fused_attention,
     )
-    return Pretrained(architecture, tokenizer, hf_config, family, source)
+    if unknown := [token for token in stop_ids or () if token not in known or token >= architecture.vocab_size]:
+        raise InputError(f"stop_ids: {source.name} has no token {unknown[0]}")
+    return Pretrained(architecture, codec, hf_config, family, source, tokenizer_source)
+
+
+@contextlib.contextmanager
+def _about(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source.name}: {error}") from error
 
 
 def _from_pretrained(loader: Any, source: Source, what: str) -> Any:
     try:
         return loader.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:  # tokenizers raises bare Exceptions.
-        raise InputError(f"{source.name}: its {what} does not load: {first_line(error)}") from error
+        raise InputError(f"its {what} does not load: {first_line(error)}") from error
 
 
-def _stop_ids(source: Source, tokenizer: Any) -> tuple[int, ...]:
-    stated = [source.read_json(file).get("eos_token_id") for file in ("generation_config.json", "config.json")]
-    ids: int | list[int] = next((ids for ids in (*stated, tokenizer.eos_token_id) if ids is not None), [])
-    return tuple(ids) if isinstance(ids, list) else (ids,)
+def _text_part(config: Any) -> Any:
+    """Of a multimodal Gemma 3, the language model as a model of its own."""
+    if config.model_type != "gemma3":
+        return config
+    text, is_classifier = config.text_config, "Classification" in str(config.architectures)
+    text.architectures = ["Gemma3TextForSequenceClassification" if is_classifier else "Gemma3ForCausalLM"]
+    text.id2label, text.label2id, text.dtype = config.id2label, config.label2id, config.dtype
+    return text
+
+
+def _set_template(tokenizer: Any, template: str | None, arguments: Mapping[str, Any]) -> None:
+    """Arguments become defaults inside the template, so that they hold in an exported model too."""
+    if template:
+        tokenizer.chat_template = template
+    if not arguments:
+        return
+    if not tokenizer.chat_template:
+        raise InputError("chat_template_arguments are given, but it has no chat template")
+    text = tokenizer.get_chat_template()
+    if unknown := [name for name in arguments if not name.isidentifier() or name not in text]:
+        raise InputError(f"its chat template has no argument {unknown[0]!r}")
+    defaults = (
+        f"{{% set {name} = {name} if {name} is defined else {value!r} +%}}" for name, value in arguments.items()
+    )
+    tokenizer.chat_template = "".join(defaults) + text
+
+
+def _default_stop_ids(stated: Sequence[dict[str, Any]], codec: Codec, architecture: Architecture) -> list[int]:
+    """What transformers would stop at, and the chat template's end of turn."""
+    candidates = [*(file.get("eos_token_id") for file in stated), codec.tokenizer.eos_token_id]
+    ids: int | list[int] = next((ids for ids in candidates if ids is not None), [])
+    every = dict.fromkeys([*(ids if isinstance(ids, list) else [ids]), codec.end_of_turn()])
+    return [token for token in every if token is not None and token < architecture.vocab_size]

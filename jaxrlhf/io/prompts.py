@@ -1,139 +1,196 @@
-"""Reading and tokenising a file of prompts."""
+"""From a table's rows to prompts, and from prompts to each step's batch."""
 
 import dataclasses
-import hashlib
-import json
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import functools
+import string
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 import pydantic
 
+from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.pretrained import Pretrained
-from jaxrlhf.io.text import Prompt, encode, render_chat
+from jaxrlhf.io.tables import Table, TableConfig, read_table
+from jaxrlhf.io.text import Prompt
 from jaxrlhf.models.layout import Sequences
-from jaxrlhf.settings import Settings
+
+MEASURED = 20_000
+"""Tokenising every prompt of a large file would delay the start. This many of the longest are measured."""
 
 
-class DataConfig(Settings):
-    path: Path
-    """A JSON Lines file whose `prompt` column is text or chat messages. Reward functions get its other columns."""
+class DataConfig(TableConfig):
+    """The prompts. Reward functions get the other columns."""
+
+    column: str = "prompt"
+    """The column of text or chat messages."""
+    template: str | None = None
+    """Instead, text with `{column}` fields. Write a brace that is text twice."""
+    chat: bool = False
+    """Make a text prompt the user's message, for the model's chat template."""
+    system: str | None = None
+    """A system message for every prompt that has none. It implies `chat`."""
     max_prompt_tokens: int | None = pydantic.Field(None, ge=1)
-    """A longer prompt is an error. By default, what the model's context leaves after `max_new_tokens`."""
+    """By default, what the model's context leaves after `max_new_tokens`."""
+    too_long: Literal["error", "drop"] = "error"
+    """What to do about a longer prompt. It is never cut."""
+
+    @pydantic.model_validator(mode="after")
+    def _template_is_plain(self) -> Self:
+        for _, field, spec, conversion in string.Formatter().parse(self.template or ""):
+            if field == "" or spec or conversion:
+                raise ValueError("template fields must be plain, as in {question}; write a brace that is text twice")
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    name: str
-    lines: list[int]
-    prompts: list[Prompt]
-    columns: dict[str, list[Any]]
-    """Every other column, with None where a row lacks it."""
-    ids: list[list[int]]
+    table: Table
+    """Its `prompt` column holds the finished prompts."""
+    model: Pretrained
     width: int
+    longest: list[int]
+    """The rows with the most text."""
+    dropped: int
 
-    def where(self, row: int) -> str:
-        return f"{self.name}, line {self.lines[row]}"
+    @property
+    def prompts(self) -> list[Prompt]:
+        return self.table.columns["prompt"]
 
-    def rows_for_step(self, seed: int, step: int, count: int) -> np.ndarray:
-        """The rows of a step, counted from 0: a function of its arguments alone, so a resume needs no data state.
+    def batch(self, rows: Sequence[int]) -> Sequences:
+        """Each host tokenises its share of `rows`, and gets all of them."""
+        own = [rows[index] for index in hosts.own_share(len(rows))]
+        ids = hosts.concatenate(_encode(self.table, own, self.model))
+        # A prompt that was not measured may need more tokens than all that were, at the price of a compilation.
+        return Sequences.from_lists(ids, max(self.width, *map(len, ids)))
 
-        Each epoch is a new shuffle, less the remainder that would not fill a step. A prompt appears twice in a step
-        only if there are fewer prompts than `count`.
-        """
-        epoch, index = divmod(step, max(len(self.ids) // count, 1))
-        order = np.random.default_rng([seed, epoch]).permutation(len(self.ids))
-        return np.resize(order[index * count : (index + 1) * count], count)
 
-    def batch(self, rows: np.ndarray) -> Sequences:
-        return Sequences.from_lists([self.ids[row] for row in rows], self.width)
+@functools.lru_cache(1)
+def _shuffled(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
 
-    def fingerprint(self) -> str:
-        """A hash of the rows, however the file spells them."""
-        return "sha256:" + hashlib.sha256(json.dumps([self.prompts, self.columns], sort_keys=True).encode()).hexdigest()
+
+def rows_for_step(size: int, seed: int, step: int, count: int) -> list[int]:
+    """The rows of a step, counted from 0: a function of its arguments alone, so a resume needs no data state.
+
+    Each epoch is a new shuffle, less the remainder that would not fill a step. A row appears twice in a step only if
+    there are fewer than `count`.
+    """
+    epoch, index = divmod(step, max(size // count, 1))
+    return np.resize(_shuffled(seed, epoch, size)[index * count : (index + 1) * count], count).tolist()
 
 
 def load_prompts(config: DataConfig, model: Pretrained, max_new_tokens: int) -> Dataset:
-    """Reads and checks every row. A prompt is never cut."""
-    name = str(config.path)
-    rows = dict(_read_rows(config.path))
-    if not rows:
-        raise InputError(f"{name} holds no prompts")
-    chat = not isinstance(next(iter(rows.values())).get("prompt"), str)
-    texts = []
-    for line, row in rows.items():
-        try:
-            texts.append(_prompt_text(row, chat, model.tokenizer))
-        except InputError as error:
-            raise InputError(f"{name}, line {line}: {error}") from error
-    ids = encode(model.tokenizer, texts, templated=chat)
-    for line, row_ids in zip(rows, ids, strict=True):
-        if problem := _problem_with(row_ids, config, model, max_new_tokens):
-            raise InputError(f"{name}, line {line}: {problem}")
-    names = dict.fromkeys(column for row in rows.values() for column in row)
-    columns: dict[str, list[Any]] = {column: [row.get(column) for row in rows.values()] for column in names}
-    return Dataset(name, list(rows), columns.pop("prompt"), columns, ids, max(map(len, ids)))
+    """Reads every row, and finds every prompt that is too long."""
+    table = read_table(config, config.column)
+    prompts = make_prompts(table, config)
+    others = {name: values for name, values in table.columns.items() if name != table.find("prompt")}
+    table = dataclasses.replace(table, columns=others | {"prompt": prompts})
+    context = model.architecture.context
+    limit = min(config.max_prompt_tokens or context, context - max_new_tokens)
+
+    sizes = _most_tokens(table, model)
+    order = np.argsort(-sizes, kind="stable")
+    lengths = np.zeros(len(table), int)
+    measured = np.sort(order[: np.count_nonzero(sizes > limit) + MEASURED])
+    lengths[measured] = hosts.concatenate(_lengths(table, measured[hosts.own_share(len(measured))].tolist(), model))
+    too_long = lengths > limit
+    if too_long.any() and (config.too_long == "error" or too_long.all()):
+        row = int(too_long.argmax())
+        cause = (
+            f"the prompt's {lengths[row]} tokens and sampling.max_new_tokens ({max_new_tokens}) exceed the model's "
+            f"context of {context}"
+        )
+        if limit == config.max_prompt_tokens:
+            cause = f"the prompt has {lengths[row]} tokens, more than data.max_prompt_tokens ({limit})"
+        advice = (
+            "so do all the others" if too_long.all() else f"data.too_long=drop leaves out all {too_long.sum()} such"
+        )
+        raise InputError(f"{table.where(row)}: {cause}; {advice}")
+    kept = np.flatnonzero(~too_long)
+    longest = np.argsort(-sizes[kept], kind="stable")[: MEASURED // 10].tolist()
+    table = table.select(kept.tolist()) if too_long.any() else table
+    return Dataset(table, model, int(lengths[kept].max()), longest, int(too_long.sum()))
 
 
-def _read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read the prompts in {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}): save it as UTF-8"
-        ) from error
-    for line, content in enumerate(text.split("\n"), 1):
-        if not content.strip():
-            continue
-        try:
-            row = json.loads(content)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {line}: not one JSON object ({error.msg}, column {error.colno})") from error
-        if not isinstance(row, dict):
-            raise InputError(f'{path}, line {line}: expected an object such as {{"prompt": "..."}}')
-        yield line, row
+def make_prompts(table: Table, config: DataConfig) -> list[Prompt]:
+    prompts = table.column(config.column) if config.template is None else _fill(config.template, table)
+    for row, prompt in enumerate(prompts):
+        if prompt is None or prompt == "":
+            raise InputError(f"{table.where(row)}: the prompt is empty")
+        if not isinstance(prompt, str) and not is_chat(prompt):
+            raise InputError(
+                f"{table.where(row)}: `{config.column}` must be text, or a list of messages that each have text as "
+                "`role` and `content`"
+            )
+    if config.chat or config.system is not None:
+        system = [] if config.system is None else [{"role": "system", "content": config.system}]
+        chats = ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts)
+        return [chat if chat[0]["role"] == "system" else system + chat for chat in chats]
+    if odd := next((row for row, prompt in enumerate(prompts) if type(prompt) is not type(prompts[0])), None):
+        raise InputError(f"{table.where(odd)}: text prompts and chat prompts cannot be mixed without data.chat")
+    return prompts
 
 
-def _prompt_text(row: dict[str, Any], chat: bool, tokenizer: Any) -> str:
-    if "prompt" not in row:
-        raise InputError(f"there is no `prompt` column, only {list(row)}")
-    prompt = row["prompt"]
-    if not isinstance(prompt, str) and not _is_chat(prompt):
-        raise InputError("`prompt` must be text, or a list of messages that each have text as `role` and `content`")
-    if isinstance(prompt, str) == chat:
-        raise InputError("text prompts and chat prompts cannot be mixed in one file")
-    if not isinstance(prompt, str):
-        continuing = prompt[-1]["role"] == "assistant"
-        prompt = render_chat(tokenizer, prompt, add_generation_prompt=not continuing, continue_final_message=continuing)
-    try:
-        prompt.encode()
-    except UnicodeEncodeError as error:
-        raise InputError("the prompt holds half of a surrogate pair, as a cut-off emoji leaves") from error
-    return prompt
-
-
-def _is_chat(prompt: Any) -> bool:
+def is_chat(prompt: Any) -> bool:
     def is_message(item: Any) -> bool:
-        return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+        return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
 
     return isinstance(prompt, list) and bool(prompt) and all(map(is_message, prompt))
 
 
-def _problem_with(ids: list[int], config: DataConfig, model: Pretrained, max_new_tokens: int) -> str | None:
-    context, limit = model.architecture.context, config.max_prompt_tokens
-    if not ids:
-        return "the prompt is empty"
-    if limit and len(ids) > limit:
-        return f"the prompt has {len(ids)} tokens, more than data.max_prompt_tokens ({limit})"
-    if len(ids) + max_new_tokens > context:
-        return (
-            f"the prompt's {len(ids)} tokens and sampling.max_new_tokens ({max_new_tokens}) exceed the model's "
-            f"context of {context}"
-        )
-    if max(ids) >= model.architecture.vocab_size:
-        return f"the model has no embedding for the prompt's token {model.tokenizer.decode([max(ids)])!r}"
-    return None
+def _fill(template: str, table: Table) -> list[Any]:
+    parts = []
+    for text, field, _, _ in string.Formatter().parse(template):
+        parts.append([text] * len(table))
+        if field is not None:
+            parts.append(values := table.column(field))
+            if None in values:
+                raise InputError(f"{table.where(values.index(None))}: `{field}` is missing")
+    return ["".join(map(str, pieces)) for pieces in zip(*parts, strict=True)]
+
+
+def _most_tokens(table: Table, model: Pretrained) -> np.ndarray:
+    """A bound on each prompt's tokens that needs no tokenising: its bytes, with those that its template adds."""
+    added: dict[tuple[str, ...], int] = {(): 0}
+    sizes = np.zeros(len(table), int)
+    for row, prompt in enumerate(table.columns["prompt"]):
+        roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
+        try:
+            size = len((prompt if isinstance(prompt, str) else "".join(x["content"] for x in prompt)).encode())
+        except UnicodeEncodeError as error:
+            raise InputError(f"{table.where(row)}: the prompt holds half of a surrogate pair") from error
+        if roles not in added:  # Templates may trim the contents, so these are left out.
+            added[roles] = len(_text(table, row, [{"role": role, "content": "x"} for role in roles], model).encode())
+        if roles and any(len(message) > 2 for message in prompt):  # Such as tool calls, which templates print too.
+            size = len(repr(prompt).encode())
+        sizes[row] = size + added[roles] + 8  # For a tokenizer's own special tokens.
+    return sizes
+
+
+def _text(table: Table, row: int, prompt: Prompt, model: Pretrained) -> str:
+    try:
+        return model.codec.prompt_text(prompt)
+    except InputError as error:
+        raise InputError(f"{table.where(row)}: {error}") from error
+
+
+def _encode(table: Table, rows: Sequence[int], model: Pretrained) -> list[list[int]]:
+    prompts = table.columns["prompt"]
+    texts = [_text(table, row, prompts[row], model) for row in rows]
+    encoded = model.codec.encode(texts, templated=not isinstance(prompts[0], str))
+    for row, ids in zip(rows, encoded, strict=True):
+        if not ids:
+            raise InputError(f"{table.where(row)}: the prompt is empty")
+        if max(ids) >= model.architecture.vocab_size:
+            raise InputError(
+                f"{table.where(row)}: the model has no embedding for {model.tokenizer.decode([max(ids)])!r}"
+            )
+    return encoded
+
+
+def _lengths(table: Table, rows: list[int], model: Pretrained) -> list[int]:
+    return [
+        len(ids) for start in range(0, len(rows), 2000) for ids in _encode(table, rows[start : start + 2000], model)
+    ]

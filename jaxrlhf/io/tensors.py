@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class Tensor:
     part_shape: tuple[int, ...]
     """Of each of those weights, less a table's padding."""
     transposed: bool
+    groups: int = 1
+    """The parts take turns this many times along the outputs."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,10 +41,17 @@ class Tensor:
         return shape[::-1] if self.transposed else shape
 
     def split(self, stored: np.ndarray) -> list[np.ndarray]:
-        return np.split(stored.T if self.transposed else stored, len(self.paths), -1)
+        turns = (stored.T if self.transposed else stored).reshape(
+            *self.part_shape[:-1], self.groups, len(self.paths), -1
+        )
+        return [turns[..., index, :].reshape(self.part_shape) for index in range(len(self.paths))]
+
+    def fuse(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        leading = parts[0].shape[:-1]
+        return np.stack([part.reshape(*leading, self.groups, -1) for part in parts], -2).reshape(*leading, -1)
 
     def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        joined = np.concatenate([part[: self.part_shape[0]] for part in parts], -1)
+        joined = self.fuse([part[: self.part_shape[0]] for part in parts])
         return np.ascontiguousarray(joined.T if self.transposed else joined)
 
 
@@ -61,7 +71,9 @@ def stored_tensors(family: Family, architecture: Architecture) -> list[Tensor]:
             if ours in ("trunk/tokens", "unembed"):
                 shape = (architecture.vocab_size, *shape[1:])
             transposed = kind == "kernel" and not (family.inputs_first and ours in modules)
-            tensors[name] = Tensor(name, (*(tensors[name].paths if name in tensors else ()), path), shape, transposed)
+            paths = (*tensors[name].paths, path) if name in tensors else (path,)
+            groups = architecture.heads if family.fused_by_head and len(paths) > 1 else 1
+            tensors[name] = Tensor(name, paths, shape, transposed, groups)
     return list(tensors.values())
 
 
@@ -70,13 +82,13 @@ def flatten(params: PyTree) -> dict[str, Any]:
 
 
 def read_params(
-    files: Sequence[Path], family: Family, architecture: Architecture, mesh: Mesh, dtype: DTypeLike, name: str
+    files: Sequence[Path], family: Family, architecture: Architecture, mesh: Mesh, dtype: DTypeLike
 ) -> PyTree:
     """Checks every tensor's name and shape, then puts each straight onto its devices."""
     abstract = param_shapes(architecture)
     shapes, shardings = flatten(abstract), flatten(weight_shardings(abstract, mesh))
     tensors, params = stored_tensors(family, architecture), {}
-    index = _Index(files, family, name)
+    index = _Index(files, family)
     index.check(tensors, architecture)
     for tensor in tensors:
         for path, part in zip(tensor.paths, tensor.split(index.read(tensor.name)), strict=True):
@@ -89,8 +101,8 @@ def read_params(
 class _Index:
     """The headers of a checkpoint's files, by tensor name without the trunk's prefix."""
 
-    def __init__(self, files: Sequence[Path], family: Family, name: str) -> None:
-        self.family, self.name = family, name
+    def __init__(self, files: Sequence[Path], family: Family) -> None:
+        self.family = family
         self.entries: dict[str, tuple[Path, str, tuple[int, ...], str]] = {}
         for path in files:
             with self._open(path) as file:
@@ -106,14 +118,12 @@ class _Index:
     def check(self, tensors: Sequence[Tensor], architecture: Architecture) -> None:
         for tensor in tensors:
             if self._bare(tensor.name) not in self.entries:
-                raise InputError(f"{self.name}: the tensor {tensor.name} is missing")
+                raise InputError(f"the tensor {tensor.name} is missing")
             *_, shape, dtype = self.entries[self._bare(tensor.name)]
             if dtype not in _FLOAT_TYPES:
-                raise InputError(f"{self.name}: {tensor.name} is {dtype}, and quantised weights are not supported")
+                raise InputError(f"{tensor.name} is {dtype}, and quantised weights are not supported")
             if shape != tensor.shape:
-                raise InputError(
-                    f"{self.name}: {tensor.name} has shape {shape}, but config.json implies {tensor.shape}"
-                )
+                raise InputError(f"{tensor.name} has shape {shape}, but config.json implies {tensor.shape}")
         table = f"{self.family.trunk['tokens']}.weight"
         for extra in sorted(self.entries.keys() - {self._bare(tensor.name) for tensor in tensors}):
             is_copy = (
@@ -121,14 +131,17 @@ class _Index:
                 and extra == f"{self.family.heads.get('unembed')}.weight"
                 and np.array_equal(self.read(extra), self.read(table))
             )
-            if not is_copy and not extra.endswith(self.family.buffers):
-                raise InputError(f"{self.name}: the tensor {self.entries[extra][1]} has no place in this architecture")
+            if not is_copy and not re.fullmatch(self.family.unused, extra):
+                raise InputError(f"the tensor {self.entries[extra][1]} has no place in this architecture")
 
     def _bare(self, tensor: str) -> str:
+        for other, usual in self.family.renamed:
+            tensor = usual + tensor.removeprefix(other) if tensor.startswith(other) else tensor
+        tensor = tensor.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         return tensor.removeprefix(self.family.prefix)
 
     def _open(self, path: Path) -> contextlib.AbstractContextManager[safetensors.safe_open]:
         try:
             return safetensors.safe_open(path, "np")
         except safetensors.SafetensorError as error:
-            raise InputError(f"{self.name}: {path.name} is damaged: {error}") from error
+            raise InputError(f"{path.name} is damaged: {error}") from error

@@ -1,6 +1,5 @@
 """Attention within segments, and over prefixes that several rows may share."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrlhf.models.kernels import AttentionRule, Heads, Segments, choose_kernel, run_kernel
 from jaxrlhf.ops.head import matmul_precision
 
 
@@ -25,42 +25,61 @@ class Prefix(NamedTuple):
 
     key_values: KeyValues
     mask: Bool[Array, "rows time"]
+    positions: Int[Array, "rows time"]
 
 
 def attend(
-    queries: Float[Array, "batch heads time size"],
+    queries: Heads,
     own: KeyValues,
-    segments: Int[Array, "batch time"],
-    prefixes: Sequence[Prefix] = (),
+    positions: Int[Array, "batch time"],
+    segments: Segments,
+    prefixes: Sequence[Prefix],
+    rule: AttentionRule,
     *,
-    causal: bool,
-) -> Float[Array, "batch heads time size"]:
-    """softmax(q . k / sqrt(size)) v, over the prefixes and over the (earlier, if causal) tokens of q's segment."""
+    fused: bool = True,
+) -> Heads:
+    """softmax(scale q . k) v, over the prefixes and over the tokens of q's segment that `rule` lets it see.
+
+    With `fused`, an accelerator's kernel computes it if there is one for this input; otherwise XLA does.
+    """
     batch, heads, time, size = queries.shape
     kv_heads = own.keys.shape[1]
     chex.assert_shape([own.keys, own.values], (batch, kv_heads, time, size))
-    chex.assert_shape(segments, (batch, time))
-    visible = segments[:, :, None] == segments[:, None, :]
-    if causal:
-        visible &= jnp.tri(time, dtype=bool)
-    sources = [*((prefix.key_values, prefix.mask[:, None]) for prefix in prefixes), (own, visible)]
+    chex.assert_shape(positions, (batch, time))
+    if fused and not prefixes and (kernel := choose_kernel(queries, rule)):
+        return run_kernel(kernel, queries, own.keys, own.values, segments, rule)
     precision = matmul_precision(queries.dtype)
 
     def by_source(x: Array, rows: int) -> Array:
         """[batch, heads, time, n] -> [rows, siblings, kv_heads, heads of a group, time, n]"""
         return x.reshape(rows, batch // rows, kv_heads, heads // kv_heads, time, x.shape[-1])
 
-    def score(keys: Array, mask: Array) -> Array:
+    def score(keys: Array, visible: Array) -> Array:
         grouped = by_source(queries, len(keys))
         scores = jnp.einsum("rskgtd,rkud->rskgtu", grouped, keys, precision=precision, preferred_element_type="float32")
-        scores = jnp.where(mask[:, None, None, None], scores / math.sqrt(size), jnp.finfo(jnp.float32).min)
-        return scores.reshape(batch, heads, time, -1)
+        scores = rule.scale * scores.reshape(batch, heads, time, -1)
+        if rule.softcap:
+            scores = rule.softcap * jnp.tanh(scores / rule.softcap)
+        return jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min)
 
     def mix(weights: Array, values: Array) -> Array:
         grouped = by_source(weights.astype(values.dtype), len(values))
         return jnp.einsum("rskgtu,rkud->rskgtd", grouped, values, precision=precision).reshape(queries.shape)
 
-    scores = [score(source.keys, mask) for source, mask in sources]
+    sources = [(prefix.key_values, _visible_prefix(prefix, positions, rule)) for prefix in prefixes]
+    sources.append((own, _visible_own(time, segments, rule)))
+    scores = [score(source.keys, visible) for source, visible in sources]
     weights = jax.lax.split(jax.nn.softmax(jnp.concatenate(scores, -1)), [part.shape[-1] for part in scores], 3)
     first, *rest = (mix(part, source.values) for part, (source, _) in zip(weights, sources, strict=True))
     return sum(rest, first)
+
+
+def _visible_own(time: int, segments: Segments, rule: AttentionRule) -> Bool[Array, "#batch time time"]:
+    behind = jnp.arange(time)[None, :, None] - jnp.arange(time)
+    visible = ((behind >= 0) | (not rule.causal)) & (behind < (rule.window or time))
+    return visible if segments is None else visible & (segments[:, :, None] == segments[:, None, :])
+
+
+def _visible_prefix(prefix: Prefix, positions: Array, rule: AttentionRule) -> Bool[Array, "batch #time prefix"]:
+    mask, earlier = (jnp.repeat(x, len(positions) // len(x), 0)[:, None] for x in (prefix.mask, prefix.positions))
+    return mask & (positions[:, :, None] - earlier < rule.window) if rule.window else mask

@@ -1,5 +1,6 @@
 """Heads on a trunk: the vocabulary, a classifier's labels, a value."""
 
+import dataclasses
 import functools
 
 import flax.linen as nn
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.layers import INITIALIZER, dense
+from jaxrlhf.models.layers import ACTIVATIONS, INITIALIZER, dense
 from jaxrlhf.models.layout import Inputs
 from jaxrlhf.models.transformer import Decoder, Encoder
 from jaxrlhf.ops.head import HeadInput
@@ -30,7 +31,9 @@ class LanguageModel(nn.Module):
         hidden, _ = Decoder(shape, name="trunk")(inputs)
         if not shape.tied:
             nn.Embed(shape.table_size, shape.hidden_size, embedding_init=INITIALIZER, name="unembed").attend(hidden)
-        return HeadInput(hidden, output_table(self.variables["params"])).logits()[..., : shape.vocab_size]
+        return HeadInput(hidden, output_table(self.variables["params"]), shape.logit_softcap).logits()[
+            ..., : shape.vocab_size
+        ]
 
 
 class Classifier(nn.Module):
@@ -44,7 +47,8 @@ class Classifier(nn.Module):
         if shape.causal:
             hidden, _ = Decoder(shape, name="trunk")(inputs)
         else:
-            hidden = jax.nn.relu(dense(Encoder(shape, name="trunk")(inputs), shape.hidden_size, True, "pooler"))
+            pooled = dense(Encoder(shape, name="trunk")(inputs), shape.hidden_size, True, "pooler")
+            hidden = ACTIVATIONS[shape.pooler_activation](pooled)
         return dense(hidden.astype(jnp.float32), len(shape.labels), not shape.causal, "score")
 
 
@@ -67,4 +71,11 @@ def random_params(architecture: Architecture, key: PRNGKeyArray) -> PyTree:
 @functools.cache
 def param_shapes(architecture: Architecture) -> PyTree:
     """The shapes of `random_params`, with nothing allocated."""
-    return jax.eval_shape(lambda: random_params(architecture, jax.random.key(0)))
+    first = dataclasses.replace(architecture, layers=1)  # All layers' weights are alike, and tracing each is slow.
+    shapes = jax.eval_shape(lambda: random_params(first, jax.random.key(0)))
+    shapes["trunk"] |= {f"layer_{index}": shapes["trunk"]["layer_0"] for index in range(architecture.layers)}
+    return shapes
+
+
+def param_count(architecture: Architecture) -> int:
+    return sum(x.size for x in jax.tree.leaves(param_shapes(architecture)))

@@ -39,8 +39,10 @@ class Inputs(NamedTuple):
 
     tokens: Int[Array, "batch time"]
     positions: Int[Array, "batch time"]
-    segments: Int[Array, "batch time"]
-    """Zero is padding."""
+    segments: Int[Array, "batch time"] | None
+    """Zero is padding. A decoder needs none for one sequence in each row, which lets kernels skip the mask."""
+    types: Int[Array, "batch time"] | None = None
+    """For encoders that tell the two texts of a pair apart."""
 
     @classmethod
     def from_sequences(cls, sequences: Sequences) -> "Inputs":
@@ -55,7 +57,7 @@ def join(prompts: Sequences, responses: Sequences) -> Inputs:
     slots, starts = jnp.arange(prompt_width + response_width - 1), prompts.lengths[:, None]
     sources = jnp.where(slots < starts, slots, slots - starts + prompt_width)
     tokens = jnp.take_along_axis(jnp.concatenate([prompts.tokens, responses.tokens], 1), sources, 1, mode="clip")
-    return Inputs.from_sequences(Sequences(tokens, prompts.lengths + responses.lengths - 1))
+    return Inputs.from_sequences(Sequences(tokens, prompts.lengths + responses.lengths - 1))._replace(segments=None)
 
 
 def align_to_response(outputs: Array, prompt_lengths: Int[Array, " batch"], response_width: int) -> Array:
@@ -87,4 +89,4 @@ def pack(sequences: Sequence[Sequence[int]], width: int, row_multiple: int = 1) 
         span = slice(starts[index], starts[index] + length)
         tokens[span], positions[span], segments[span] = sequences[index], np.arange(length), index + 1
     rows = row_multiple * math.ceil(np.count_nonzero(used) / row_multiple)
-    return Inputs._make(x.reshape(-1, width)[:rows] for x in (tokens, positions, segments)), starts
+    return Inputs._make([*(x.reshape(-1, width)[:rows] for x in (tokens, positions, segments)), None]), starts

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxtyping import DTypeLike, PyTree
 
 from jaxrlhf.sharding import TRAINING, Axes, Rules, constrain, partition
@@ -26,13 +26,18 @@ _MATRIX_AXES: dict[str, Axes] = {
 
 def _axes(path: tuple[Any, ...], leaf: Any) -> Axes:
     # Only the end of the path counts, so an optimiser's moments are placed as the weights that they follow.
-    module = jax.tree_util.keystr(path[-2:-1], simple=True)
-    return _MATRIX_AXES.get(module, ()) if leaf.ndim == 2 else ()
+    module, name = (jax.tree_util.keystr(part, simple=True) for part in (path[-2:-1], path[-1:]))
+    if leaf.ndim != 2 or module not in _MATRIX_AXES:
+        return ()
+    inputs, outputs = _MATRIX_AXES[module]
+    return (None if name == "lora_b" else inputs, None if name == "lora_a" else outputs)
 
 
-def weight_shardings(tree: PyTree, mesh: Mesh) -> PyTree:
-    """The training sharding of each leaf of weights, or of a state that holds weights."""
-    return jax.tree.map_with_path(lambda path, x: NamedSharding(mesh, partition(x.shape, _axes(path, x), mesh)), tree)
+def weight_shardings(tree: PyTree, mesh: Mesh | AbstractMesh, rules: Rules = TRAINING) -> PyTree:
+    """The sharding of each leaf of weights, or of a state that holds weights."""
+    return jax.tree.map_with_path(
+        lambda path, x: NamedSharding(mesh, partition(x.shape, _axes(path, x), mesh, rules)), tree
+    )
 
 
 def constrain_weights(tree: PyTree, rules: Rules = TRAINING) -> PyTree:

@@ -6,7 +6,7 @@ from typing import Any
 import flax.linen as nn
 from jaxtyping import Array, Float, PyTree
 
-from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.architecture import Architecture, LayerKind
 from jaxrlhf.models.attention import KeyValues, Prefix
 from jaxrlhf.models.layers import MLP, Attention, add_residual, embed, norm
 from jaxrlhf.models.layout import Inputs
@@ -14,14 +14,21 @@ from jaxrlhf.models.layout import Inputs
 
 class DecoderLayer(nn.Module):
     architecture: Architecture
+    kind: LayerKind
 
     @nn.compact
     def __call__(self, x: Array, inputs: Inputs, prefixes: Sequence[Prefix]) -> tuple[Array, KeyValues]:
         shape = self.architecture
-        attention = Attention(shape, name="attention")
-        mixed, key_values = attention(norm(x, shape, "attention_norm"), inputs.positions, inputs.segments, prefixes)
-        x = add_residual(x, mixed)
-        return add_residual(x, MLP(shape, name="mlp")(norm(x, shape, "mlp_norm"))), key_values
+
+        def finish(branch: Array, name: str) -> Array:
+            return norm(branch, shape, f"{name}_output_norm") if shape.output_norms else branch
+
+        mixed, key_values = Attention(shape, self.kind, name="attention")(
+            norm(x, shape, "attention_norm"), inputs, prefixes
+        )
+        attended = add_residual(x, finish(mixed, "attention"))
+        transformed = MLP(shape, name="mlp")(norm(x if shape.parallel_residual else attended, shape, "mlp_norm"))
+        return add_residual(attended, finish(transformed, "mlp")), key_values
 
 
 class Decoder(nn.Module):
@@ -36,9 +43,10 @@ class Decoder(nn.Module):
         """The final hidden states, and each layer's keys and values. `prefixes` has an entry for each layer."""
         shape = self.architecture
         layer = nn.remat(DecoderLayer) if self.remat else DecoderLayer
-        x, key_values = embed(inputs.tokens, inputs.positions, shape), []
+        x, key_values = embed(inputs, shape), []
         for index in range(shape.layers):
-            x, own = layer(shape, name=f"layer_{index}")(x, inputs, prefixes[index] if prefixes else ())
+            kind = shape.pattern[index % len(shape.pattern)]
+            x, own = layer(shape, kind, name=f"layer_{index}")(x, inputs, prefixes[index] if prefixes else ())
             key_values.append(own)
         return norm(x, shape, "norm"), key_values
 
@@ -62,7 +70,7 @@ class EncoderLayer(nn.Module):
     @nn.compact
     def __call__(self, x: Array, inputs: Inputs) -> Array:
         shape = self.architecture
-        mixed, _ = Attention(shape, name="attention")(x, inputs.positions, inputs.segments)
+        mixed, _ = Attention(shape, name="attention")(x, inputs)
         x = norm(x + mixed, shape, "attention_norm")
         return norm(x + MLP(shape, name="mlp")(x), shape, "mlp_norm")
 
@@ -73,7 +81,7 @@ class Encoder(nn.Module):
     @nn.compact
     def __call__(self, inputs: Inputs) -> Float[Array, "batch time embed"]:
         shape = self.architecture
-        x = norm(embed(inputs.tokens, inputs.positions, shape), shape, "norm")
+        x = norm(embed(inputs, shape), shape, "norm")
         for index in range(shape.layers):
             x = EncoderLayer(shape, name=f"layer_{index}")(x, inputs)
         return x

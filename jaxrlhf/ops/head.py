@@ -23,14 +23,15 @@ def matmul_precision(dtype: DTypeLike) -> jax.lax.Precision | None:
 class HeadInput(NamedTuple):
     hidden: Float[Array, "*shape embed"]
     table: Float[Array, "vocab embed"]
+    softcap: float | None = None
 
     def logits(self, temperature: float = 1.0) -> Float[Array, "*shape vocab"]:
-        """hidden . table / temperature, in float32."""
+        """hidden . table, bounded by any softcap, over the temperature; in float32."""
         precision = matmul_precision(self.table.dtype)
         product = jnp.einsum(
             "...e,ve->...v", self.hidden, self.table, precision=precision, preferred_element_type=jnp.float32
         )
-        return product / temperature
+        return (product if self.softcap is None else self.softcap * jnp.tanh(product / self.softcap)) / temperature
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +81,7 @@ def token_statistics(
     def of_chunk(inputs: tuple[Any, ...]) -> TokenStatistics:
         hidden, ref_hidden, tokens, steps, kept = inputs
         allowed = bans.allowed(steps, vocab)
-        logits = HeadInput(hidden, policy.table).logits(temperature)
+        logits = policy._replace(hidden=hidden).logits(temperature)
         if kept is None:
             logprobs, ids = masked_log_softmax(logits, allowed), jnp.arange(vocab)
         else:
@@ -92,7 +93,7 @@ def token_statistics(
 
         if reference is None:
             return TokenStatistics(of_token(logprobs), entropy(logprobs), None, None)
-        ref_logprobs = masked_log_softmax(HeadInput(ref_hidden, reference.table).logits(temperature), allowed)
+        ref_logprobs = masked_log_softmax(reference._replace(hidden=ref_hidden).logits(temperature), allowed)
         if kept is not None:
             ref_logprobs = _columns(ref_logprobs, kept)
         kl = exact_kl(logprobs, ref_logprobs)

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrlhf.ops.kl import kl_penalized_rewards
-from jaxrlhf.ops.masks import masked, whiten
+from jaxrlhf.ops.masks import last_true, masked, whiten
 from jaxrlhf.ops.returns import gae
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.rollout import Rollout
@@ -42,22 +43,39 @@ def ppo_advantages(
 
 def make_targets(
     rollout: Rollout,
-    scores: Float[Array, " batch"],
+    token_scores: PerToken,
     scored: Bool[Array, " batch"],
     kl_coef: Float[Array, ""],
     config: PPOConfig,
     advantage_fn: AdvantageFn,
 ) -> Targets:
-    """Treats unfinished responses, adds the KL penalty if it belongs in the reward, and estimates advantages."""
-    unfinished = config.unfinished
-    cut_off_scores = scores - unfinished.penalty if unfinished.score is None else unfinished.score
-    scores = jnp.where(rollout.finished, scores, cut_off_scores)
-    mask = rollout.mask & (scored & (rollout.finished | (not unfinished.drop)))[:, None]
-
+    """Adjusts the scores, adds the KL penalty if it belongs in the reward, and estimates advantages."""
+    trained = scored & (rollout.finished | (not config.unfinished.drop))
+    mask = rollout.mask & trained[:, None]
+    scores = _adjusted(token_scores.sum(-1), rollout.finished, trained, config)
+    # The last token takes the score, less what the tokens before it have already received.
+    earlier = masked(token_scores, mask & ~last_true(mask))
     reward_coef = kl_coef if config.kl.placement == "reward" else 0.0
-    rewards = kl_penalized_rewards(scores, rollout.logprobs, rollout.ref_logprobs, mask, reward_coef)
+    rewards = earlier + kl_penalized_rewards(
+        scores - earlier.sum(-1), rollout.logprobs, rollout.ref_logprobs, mask, reward_coef
+    )
     values = masked(rollout.values, mask)
     advantages, returns = advantage_fn(rewards, values, mask, config)
     tokens = rollout.responses.tokens
     targets = Targets(mask, tokens, rollout.logprobs, rollout.ref_logprobs, values, rewards, advantages, returns)
     return jax.tree.map(lambda x: masked(x, mask), targets)
+
+
+def _adjusted(scores: Array, finished: Array, trained: Array, config: PPOConfig) -> Array:
+    if config.score.normalize:
+        scores = whiten(scores, trained)
+    if config.score.clip:  # An infinite score must still stop the update.
+        scores = jnp.where(jnp.isinf(scores), scores, jnp.clip(scores, -config.score.clip, config.score.clip))
+    unfinished = config.unfinished
+    return jnp.where(finished, scores, scores - unfinished.penalty if unfinished.score is None else unfinished.score)
+
+
+def scores_by_token(scores: Array, mask: Bool[Array, "batch response"]) -> PerToken:
+    """Scores for each response, [batch], land on the last token; those for each token stay as they are."""
+    chex.assert_shape(scores, mask.shape[: max(scores.ndim, 1)])
+    return masked(scores, mask) if scores.ndim == 2 else jnp.where(last_true(mask), scores[:, None], 0.0)

@@ -2,13 +2,14 @@
 
 from typing import Literal, Self
 
-import jax
 import pydantic
 from pydantic import Field
 
 from jaxrlhf.errors import InputError
+from jaxrlhf.models.lora import LoRAConfig
 from jaxrlhf.sampling import SamplingConfig
 from jaxrlhf.settings import Settings
+from jaxrlhf.sharding import platform
 
 
 class BatchConfig(Settings):
@@ -52,12 +53,20 @@ class AlgorithmConfig(Settings):
 class CriticConfig(Settings):
     kind: Literal["shared", "separate"] = "shared"
     """A value head on the policy, or on a second copy of the model."""
+    model: str | None = None
+    """A reward model with one output and the policy's tokenizer, for a separate critic to start from."""
     per: Literal["token", "prompt"] = "token"
     """A value for each token, from the prompt and the response before it; or one baseline, from the prompt alone."""
     coef: float = Field(0.1, ge=0)
     """The weight of the value loss."""
     clip: float | None = Field(0.2, gt=0)
     """How far a value may move within a step before its gradient stops; null turns this off."""
+
+    @pydantic.model_validator(mode="after")
+    def _own_model_is_separate(self) -> Self:
+        if self.model is not None and self.kind != "separate":
+            raise ValueError("a critic that starts from a model needs kind: separate")
+        return self
 
 
 class KLConfig(Settings):
@@ -81,6 +90,15 @@ class KLConfig(Settings):
         if self.target is not None and self.coef == 0:
             raise ValueError("a target needs a coef above 0, since the controller only multiplies it")
         return self
+
+
+class ScoreConfig(Settings):
+    """What is done to each response's total score, in this order, before `unfinished` and the KL penalty."""
+
+    normalize: bool = False
+    """Give a step's scores mean 0 and variance 1."""
+    clip: float | None = Field(None, gt=0)
+    """Keep scores within plus and minus this."""
 
 
 class UnfinishedConfig(Settings):
@@ -138,8 +156,10 @@ class ComputeConfig(Settings):
     """Tokens per device in one pass, or one row if that is more: by default 512 on CPU, else 4,096."""
     logit_tokens: int | None = Field(None, ge=1)
     """Tokens per device whose logits exist at once (at least one a row): by default 256 on CPU, else 1,024."""
-    remat: bool = False
-    """Recompute each layer in the backward pass instead of keeping its activations."""
+    remat: bool | None = None
+    """Recompute each layer in the backward pass. A run does so if memory needs it; a bare step, on accelerators."""
+    recompute_logprobs: bool = False
+    """Take the old log-probs from one more pass like the training pass, not from the sampler. It removes their gap."""
 
 
 class PPOConfig(Settings):
@@ -150,8 +170,10 @@ class PPOConfig(Settings):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
     kl: KLConfig = KLConfig()
+    score: ScoreConfig = ScoreConfig()
     unfinished: UnfinishedConfig = UnfinishedConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoRAConfig | None = None
     compute: ComputeConfig = ComputeConfig()
 
     @pydantic.model_validator(mode="after")
@@ -184,12 +206,16 @@ class PPOConfig(Settings):
     def logit_tokens(self) -> int:
         return self.compute.logit_tokens or (256 if _on_cpu() else 1024)
 
+    @property
+    def remat(self) -> bool:
+        return not _on_cpu() if self.compute.remat is None else self.compute.remat
+
     def resolved(self) -> Self:
         """A copy that spells out the defaults which depend on other settings or on the backend."""
-        compute = {name: getattr(self, name) for name in ("dtype", "microbatch_tokens", "logit_tokens")}
+        compute = {name: getattr(self, name) for name in ("dtype", "microbatch_tokens", "logit_tokens", "remat")}
         groups = {"algorithm": {"lam": self.lam}, "kl": {"estimator": self.kl_estimator}, "compute": compute}
         return self.model_copy(update={name: getattr(self, name).model_copy(update=groups[name]) for name in groups})
 
 
 def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import ValueHead, output_table
 from jaxrlhf.models.layout import Sequences, align_to_response, join
+from jaxrlhf.models.lora import adapt
 from jaxrlhf.models.placement import cast_weights
 from jaxrlhf.models.transformer import run_decoder
 from jaxrlhf.ops.head import HeadInput, TokenStatistics, token_statistics
@@ -32,31 +33,33 @@ def response_states(
     params: PyTree, prompts: Sequences, responses: Sequences, architecture: Architecture, config: PPOConfig
 ) -> Hidden:
     """For each response token, the final hidden state that predicts it."""
-    hidden, _ = run_decoder(params, architecture, join(prompts, responses), remat=config.compute.remat)
+    hidden, _ = run_decoder(params, architecture, join(prompts, responses), remat=config.remat)
     return constrain(align_to_response(hidden, prompts.lengths, responses.tokens.shape[1]), "batch")
 
 
 def predict_values(
     critic: PyTree,
+    state: PPOState,
     policy_hidden: Hidden,
     prompts: Sequences,
     responses: Sequences,
     architecture: Architecture,
     config: PPOConfig,
 ) -> Float[Array, "batch response"]:
-    """Each token's baseline, which has not seen that token."""
-    shape = responses.tokens.shape
+    """Each token's baseline, which has not seen that token. Of `state` it takes only what is frozen."""
+    shape, hidden = responses.tokens.shape, policy_hidden
     if config.critic.per == "prompt":  # The state that predicts the first token has seen the prompt alone.
-        policy_hidden = policy_hidden[:, :1]
+        hidden = hidden[:, :1]
         responses = Sequences(responses.tokens[:, :1], jnp.minimum(responses.lengths, 1))
-    shared = config.critic.kind == "shared"
-    hidden = policy_hidden if shared else response_states(critic, prompts, responses, architecture, config)
+    if config.critic.kind == "separate":
+        params = adapt(state.reference, critic, None if state.critic_architecture else config.lora)
+        hidden = response_states(params, prompts, responses, state.critic_architecture or architecture, config)
     return jnp.broadcast_to(jnp.asarray(ValueHead().apply({"params": critic["head"]}, hidden)), shape)
 
 
-def head_input(params: PyTree, hidden: Hidden) -> HeadInput:
+def head_input(params: PyTree, hidden: Hidden, architecture: Architecture) -> HeadInput:
     """The table is gathered across `fsdp` here, once, and not for each chunk."""
-    return HeadInput(hidden, constrain(output_table(params), "vocab"))
+    return HeadInput(hidden, constrain(output_table(params), "vocab"), architecture.logit_softcap)
 
 
 def response_statistics(

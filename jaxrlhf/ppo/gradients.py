@@ -7,6 +7,7 @@ from jaxtyping import Array, PyTree
 
 from jaxrlhf.errors import InputError
 from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.lora import adapt
 from jaxrlhf.models.placement import constrain_weights
 from jaxrlhf.ops.masks import masked
 from jaxrlhf.ppo.advantages import Targets
@@ -28,20 +29,21 @@ Metrics = dict[str, Array]
 
 
 def predict(
-    weights: PyTree, reference: PyTree, rollout: Rollout, architecture: Architecture, config: PPOConfig
+    weights: PyTree, state: PPOState, rollout: Rollout, architecture: Architecture, config: PPOConfig
 ) -> Predictions:
-    """The training pass of policy and critic."""
+    """The training pass of policy and critic, with `weights` in place of the state's own."""
+    policy = adapt(state.reference, weights["policy"], config.lora)
     prompts, responses = rollout.prompts, rollout.responses
-    hidden = response_states(weights["policy"], prompts, responses, architecture, config)
+    hidden = response_states(policy, prompts, responses, architecture, config)
     statistics = response_statistics(
-        head_input(weights["policy"], hidden),
-        None if rollout.ref_hidden is None else head_input(reference, rollout.ref_hidden),
+        head_input(policy, hidden, architecture),
+        None if rollout.ref_hidden is None else head_input(state.reference, rollout.ref_hidden, architecture),
         responses.tokens,
         rollout.kept_ids,
         architecture,
         config,
     )
-    values = predict_values(weights["critic"], hidden, prompts, responses, architecture, config)
+    values = predict_values(weights["critic"], state, hidden, prompts, responses, architecture, config)
     return Predictions(statistics.logprobs, values, statistics.entropy, statistics.kl)
 
 
@@ -54,7 +56,7 @@ def minibatch_gradients(
     def share_of_mean(weights: PyTree, rollout: Rollout, targets: Targets) -> tuple[Array, Metrics]:
         if rollout.ref_hidden is not None:  # Whatever padding holds, it must not reach the gradient.
             rollout = rollout.replace(ref_hidden=jnp.where(targets.mask[..., None], rollout.ref_hidden, 0))
-        predictions = predict(weights, state.reference, rollout, architecture, config)
+        predictions = predict(weights, state, rollout, architecture, config)
         predictions = jax.tree.map(lambda x: masked(x, targets.mask), predictions)
         loss, metrics = loss_fn(predictions, targets, state.kl_coef, config)
         metrics = metrics | {"loss/total": loss, "policy/logprob_gap": abs(predictions.logprobs - targets.logprobs)}

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrlhf.errors import InputError
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.layout import Sequences
+from jaxrlhf.models.lora import adapt
 from jaxrlhf.models.placement import cast_weights
 from jaxrlhf.ops.masks import is_stop, last_true, length_mask, masked
 from jaxrlhf.ppo.config import PPOConfig
@@ -56,7 +57,7 @@ def rollout(state: PPOState, prompts: Sequences, architecture: Architecture, con
     siblings = config.batch.samples_per_prompt
     with on_mesh_of(state):
         samples = sample(
-            cast_weights(state.policy, config.dtype, DECODING),
+            cast_weights(adapt(state.reference, state.policy, config.lora), config.dtype, DECODING),
             prompts,
             state.step_keys()[0],
             architecture,
@@ -66,6 +67,8 @@ def rollout(state: PPOState, prompts: Sequences, architecture: Architecture, con
         )
         prompts = jax.tree.map(lambda x: jnp.repeat(x, siblings, 0), prompts)
         mask = length_mask(samples.responses.lengths, config.sampling.max_new_tokens)
+        if config.compute.recompute_logprobs:
+            return _evaluate(state, (prompts, samples.responses, mask, samples.kept_ids, None), architecture, config)
         # The sampler's hidden states stand in for a second pass of the policy.
         rows = (prompts, samples.responses, mask, samples.kept_ids, samples.hidden)
         return _evaluate(state, rows, architecture, config).replace(logprobs=samples.logprobs)
@@ -102,16 +105,16 @@ _Rows = tuple[Sequences, Sequences, Array, Array | None, Hidden | None]
 
 def _evaluate(state: PPOState, rows: _Rows, architecture: Architecture, config: PPOConfig) -> Rollout:
     weights = compute_weights(state, config)
-    policy, critic, reference = weights["policy"], weights["critic"], state.reference
+    policy, reference = adapt(state.reference, weights["policy"], config.lora), state.reference
 
     def evaluate(part: _Rows) -> Rollout:
         prompts, responses, mask, kept_ids, hidden = part
         if hidden is None:
             hidden = response_states(policy, prompts, responses, architecture, config)
         ref_hidden = response_states(reference, prompts, responses, architecture, config)
-        heads = head_input(policy, hidden), head_input(reference, ref_hidden)
+        heads = head_input(policy, hidden, architecture), head_input(reference, ref_hidden, architecture)
         statistics = response_statistics(*heads, responses.tokens, kept_ids, architecture, config)
-        values = predict_values(critic, hidden, prompts, responses, architecture, config)
+        values = predict_values(weights["critic"], state, hidden, prompts, responses, architecture, config)
         last = last_true(length_mask(responses.lengths, mask.shape[1]))
         return Rollout(
             prompts=prompts,

@@ -1,14 +1,18 @@
 """Everything that carries over from one step to the next."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from jaxrlhf.errors import InputError
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.heads import ValueHead
+from jaxrlhf.models.heads import ValueHead, param_shapes
+from jaxrlhf.models.lora import init_adapters
 from jaxrlhf.models.placement import weight_shardings
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.optimizer import make_optimizer
@@ -21,7 +25,7 @@ class PPOState(struct.PyTreeNode):
     """Arrays only. `replace` gives a changed copy."""
 
     policy: PyTree
-    """In float32."""
+    """In float32. With LoRA, the adapters alone: `adapt(state.reference, state.policy, config.lora)` is the model."""
     critic: PyTree
     """A value `head`, and for a separate critic its own `trunk`; in float32."""
     reference: PyTree
@@ -33,6 +37,8 @@ class PPOState(struct.PyTreeNode):
     """The steps taken so far."""
     skipped_in_a_row: Int[Array, ""]
     """How many of the latest updates were skipped for not being finite."""
+    critic_architecture: Architecture | None = struct.field(pytree_node=False, default=None)
+    """The shape of a critic that started from a reward model. It is part of the tree's structure, not a leaf."""
 
     @property
     def trainable(self) -> PyTree:
@@ -55,33 +61,66 @@ def init_state(
     seed: int = 0,
     mesh: Mesh | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    critic: tuple[Architecture, PyTree] | None = None,
 ) -> PPOState:
     """The state before the first step, sharded over `mesh`: by default the one that holds `params`, or all devices.
 
     Every leaf owns its buffer, so donating the state harms neither the reference nor `params`. An `optimizer` of your
-    own must be passed to `update` or `make_ppo_step` too.
+    own must be passed to `update` or `make_ppo_step` too. `critic` is the architecture and weights of a reward model,
+    for a separate critic to start from.
     """
+    if (critic is None and config.critic.model) or (critic and config.critic.kind != "separate"):
+        raise InputError("to start from a reward model, set critic.kind to separate and pass the model as `critic`")
     mesh = mesh or getattr(getattr(jax.tree.leaves(params)[0], "sharding", None), "mesh", None) or make_mesh()
+    critic_architecture, critic_params = critic or (None, None)
+    abstract = abstract_state(architecture, config, mesh, optimizer=optimizer, critic=critic_architecture)
+    build = functools.partial(_build, architecture, critic_architecture, config, optimizer, seed)
+    weights = jax.device_put((params, critic_params), weight_shardings((params, critic_params), mesh))
+    return jax.jit(build, out_shardings=jax.tree.map(lambda x: x.sharding, abstract))(*weights)
 
-    def build(params: PyTree) -> PPOState:
-        def copy(tree: PyTree, dtype: str) -> PyTree:
-            return jax.tree.map(lambda x: jnp.array(x, dtype, copy=True), tree)
 
-        key = jax.random.key(seed, impl=_KEY_KIND)
-        policy = copy(params, "float32")
-        critic = {"head": ValueHead().init(key, jnp.zeros(architecture.hidden_size))["params"]}
-        if config.critic.kind == "separate":
-            critic["trunk"] = copy(params["trunk"], "float32")
-        return PPOState(
-            policy=policy,
-            critic=critic,
-            reference=copy(params, config.dtype),
-            opt_state=(optimizer or make_optimizer(config)).init({"policy": policy, "critic": critic}),
-            kl_coef=jnp.float32(config.kl.coef),
-            key=jax.random.key_data(key),
-            step=jnp.int32(0),
-            skipped_in_a_row=jnp.int32(0),
-        )
+def abstract_state(
+    architecture: Architecture,
+    config: PPOConfig,
+    mesh: Mesh | AbstractMesh,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    critic: Architecture | None = None,
+) -> PPOState:
+    """The shapes, dtypes and shardings of `init_state`'s result, with nothing allocated."""
+    build = functools.partial(_build, architecture, critic, config, optimizer, 0)
+    shapes = jax.eval_shape(build, param_shapes(architecture), critic and param_shapes(critic))
+    shardings = weight_shardings(shapes, mesh)
+    return jax.tree.map(lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), shapes, shardings)
 
-    params = jax.device_put(params, weight_shardings(params, mesh))
-    return jax.jit(build, out_shardings=weight_shardings(jax.eval_shape(build, params), mesh))(params)
+
+def _build(
+    architecture: Architecture,
+    critic_architecture: Architecture | None,
+    config: PPOConfig,
+    optimizer: optax.GradientTransformation | None,
+    seed: int,
+    params: PyTree,
+    critic_params: PyTree,
+) -> PPOState:
+    def copy(tree: PyTree, dtype: str = "float32") -> PyTree:
+        return jax.tree.map(lambda x: jnp.array(x, dtype, copy=True), tree)
+
+    key = jax.random.key(seed, impl=_KEY_KIND)
+    policy = init_adapters(params, config.lora, jax.random.fold_in(key, 2**31)) if config.lora else copy(params)
+    critic = {"head": ValueHead().init(key, jnp.zeros((critic_architecture or architecture).hidden_size))["params"]}
+    if config.critic.kind == "separate":
+        critic["trunk"] = copy((critic_params or policy)["trunk"])
+    if critic_params:
+        critic["head"]["value"]["kernel"] = copy(critic_params["score"]["kernel"])
+    return PPOState(
+        policy=policy,
+        critic=critic,
+        reference=copy(params, config.dtype),
+        opt_state=(optimizer or make_optimizer(config)).init({"policy": policy, "critic": critic}),
+        kl_coef=jnp.float32(config.kl.coef),
+        key=jax.random.key_data(key),
+        step=jnp.int32(0),
+        skipped_in_a_row=jnp.int32(0),
+        critic_architecture=critic_architecture,
+    )

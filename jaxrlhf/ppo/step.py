@@ -30,8 +30,8 @@ def make_ppo_step(
 ) -> jax.stages.Wrapped:
     """Compiles `step(state, prompts, *reward_args) -> (state, metrics)`, sharded as the state is.
 
-    `reward_fn(rollout, *reward_args)` is a pure JAX function that gives one score for each response. Pass a reward
-    model's weights in `reward_args`: closed over, they would be compiled into the program.
+    `reward_fn(rollout, *reward_args)` is a pure JAX function that gives a score for each response or token. Pass a
+    reward model's weights in `reward_args`: closed over, they would be compiled into the program.
 
     The step donates `state`, so use only the one that it returns.
     """

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.placement import constrain_weights
 from jaxrlhf.ops.kl import adaptive_kl_coef, fixed_kl_coef
-from jaxrlhf.ppo.advantages import AdvantageFn, make_targets, ppo_advantages
+from jaxrlhf.ppo.advantages import AdvantageFn, make_targets, ppo_advantages, scores_by_token
 from jaxrlhf.ppo.config import BatchConfig, KLConfig, PPOConfig
 from jaxrlhf.ppo.gradients import Metrics, minibatch_gradients
 from jaxrlhf.ppo.loss import LossFn, ppo_loss
@@ -26,7 +26,7 @@ from jaxrlhf.sharding import constrain, on_mesh_of, shard_count
 def update(
     state: PPOState,
     rollout: Rollout,
-    scores: Float[Array, " batch"],
+    scores: Float[Array, " batch"] | Float[Array, "batch response"],
     architecture: Architecture,
     config: PPOConfig,
     *,
@@ -37,11 +37,12 @@ def update(
 ) -> tuple[PPOState, Metrics]:
     """KL-penalised rewards, advantages, epochs x minibatches of updates, then the KL controller.
 
-    A row where `scored` is false leaves the loss and every statistic. `state` is not donated.
+    `scores` has a number for each response or for each token. A row where `scored` is false leaves the loss and every
+    statistic. `state` is not donated.
     """
-    scores = jnp.asarray(scores, jnp.float32)
-    scored = jnp.ones(scores.shape, bool) if scored is None else jnp.asarray(scored, bool)
-    chex.assert_equal_shape([scores, scored, rollout.finished])
+    scores = scores_by_token(jnp.asarray(scores, jnp.float32), rollout.mask)
+    scored = jnp.ones(len(scores), bool) if scored is None else jnp.asarray(scored, bool)
+    chex.assert_equal_shape([scored, rollout.finished])
     with on_mesh_of(state):
         config.batch.check_divides(len(scores), shard_count("batch"))
         targets = make_targets(rollout, scores, scored, state.kl_coef, config, advantage_fn)
@@ -55,7 +56,7 @@ def update(
 
         order = _minibatch_rows(state.step_keys()[1], len(scores), config.batch)
         learned, history = jax.lax.scan(learn, state, order)
-        metrics = rollout_metrics(rollout, scores, scored, targets) | update_metrics(*history)
+        metrics = rollout_metrics(rollout, scores.sum(-1), scored, targets) | update_metrics(*history)
         metrics["kl/coef"] = state.kl_coef
         if optimizer is None:
             metrics["optimizer/learning_rate"] = learned.opt_state.hyperparams["learning_rate"]

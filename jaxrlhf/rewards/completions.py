@@ -1,14 +1,16 @@
 """What every reward is given."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxrlhf import hosts
 from jaxrlhf.io.prompts import Dataset
-from jaxrlhf.io.text import Prompt, decode_continuation
-from jaxrlhf.ppo.rollout import Rollout
+from jaxrlhf.io.tables import Table
+from jaxrlhf.io.text import Prompt
+from jaxrlhf.models.layout import Sequences
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,21 +25,23 @@ class TrainerState:
 
 @dataclasses.dataclass(frozen=True)
 class Completions:
-    """One step's responses, with an entry for each in every list."""
+    """This host's share of a step's responses, with an entry for each in every list and in the table."""
 
-    rollout: Rollout
-    prompts: list[Prompt]
+    rows: range
+    """Their places in the step's batch."""
+    table: Table
     texts: list[str]
     ids: list[list[int]]
     finished: list[bool]
-    columns: dict[str, list[Any]]
-    origins: list[str]
-    """Where each prompt is in the data, for error messages."""
     trainer_state: TrainerState
     metrics: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """What rewards log beside their scores. Each list is averaged."""
     extras: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     """Columns that rewards add to the samples."""
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return self.table.columns["prompt"]
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics.setdefault(name, []).append(float(value))
@@ -45,25 +49,32 @@ class Completions:
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         self.extras.setdefault(column, []).extend(values)
 
+    def part(self, span: slice) -> "Completions":
+        """Some of the responses, with logs of their own."""
+        table = self.table.select(range(len(self.rows))[span])
+        return Completions(
+            self.rows[span], table, self.texts[span], self.ids[span], self.finished[span], self.trainer_state
+        )
 
-Reward = Callable[[Completions], Sequence[Any]]
-"""Gives a number for each response, or None where it does not apply."""
+    def absorb_logs(self, part: "Completions") -> None:
+        for name, values in part.metrics.items():
+            self.metrics.setdefault(name, []).extend(values)
+        for column, values in part.extras.items():
+            self.log_extra(column, values)
 
 
-def decode_rollout(
-    rollout: Rollout, dataset: Dataset, rows: np.ndarray, tokenizer: Any, trainer_state: TrainerState
+def decode_responses(
+    prompts: Sequences, responses: Sequences, dataset: Dataset, rows: Sequence[int], trainer_state: TrainerState
 ) -> Completions:
-    """`rows` are the dataset's rows whose prompts `rollout` answers."""
-    ids = rollout.responses.to_lists()
-    rows = np.repeat(rows, len(ids) // len(rows))
-    contexts = [dataset.ids[row] if isinstance(dataset.prompts[row], str) else [] for row in rows]
-    return Completions(
-        rollout=rollout,
-        prompts=[dataset.prompts[row] for row in rows],
-        texts=[decode_continuation(tokenizer, *pair) for pair in zip(contexts, ids, strict=True)],
-        ids=ids,
-        finished=np.asarray(rollout.finished).tolist(),
-        columns={name: [values[row] for row in rows] for name, values in dataset.columns.items()},
-        origins=[dataset.where(row) for row in rows],
-        trainer_state=trainer_state,
-    )
+    """`rows` are the dataset's rows that were answered. All the samples of a prompt go to one host."""
+    prompts, responses = hosts.fetch((prompts, responses))
+    siblings, share = len(responses.lengths) // len(rows), hosts.own_share(len(rows))
+    own = slice(share.start * siblings, share.stop * siblings)
+    ids, stop_ids = responses.to_lists()[own], dataset.model.architecture.stop_ids
+    contexts = prompts.to_lists()[own] if isinstance(dataset.prompts[0], str) else [[] for _ in ids]
+    finished = [row[-1] in stop_ids for row in ids]
+    # A stop token ends the text and is not part of it, even if the tokenizer does not count it as special.
+    bodies = [row[:-1] if done else row for row, done in zip(ids, finished, strict=True)]
+    texts = list(map(dataset.model.codec.decode_continuation, contexts, bodies))
+    table = dataset.table.select(np.repeat(rows, siblings)[own].tolist())
+    return Completions(range(own.start, own.stop), table, texts, ids, finished, trainer_state)

@@ -5,27 +5,51 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import pydantic
+from pydantic import Field
 
 from jaxrlhf.settings import Settings
 
-_MODEL_ONLY = ("label", "output", "append_eos", "truncate")
+_KINDS = ("model", "function", "builtin", "jax_function")
+_ONLY_FOR = {
+    ("model",): ("revision", "label", "output", "input", "append_eos", "truncate"),
+    ("function",): ("rows_per_call", "timeout", "retries", "concurrency"),
+    ("function", "builtin"): ("arguments",),
+}
+PATIENCE = ("timeout", "retries", "concurrency")
+"""Settings that change no score."""
 
 
 class RewardConfig(Settings):
     model: str | None = None
     """A sequence classifier's hub id or folder."""
     function: str | Callable[..., Any] | None = None
-    """A Python function of text, as `file.py:name` or `module:name`."""
+    """A Python function of text, plain or async, as `file.py:name` or `module:name`."""
+    builtin: Literal["numeric_answer", "regex", "length", "chrf", "bleu"] | None = None
+    """A reward that comes with jaxrlhf."""
     jax_function: str | Callable[..., Any] | None = None
-    """A pure JAX function of the `Rollout`, named in the same way. It is compiled and runs on the devices."""
+    """A pure JAX function of the `Rollout`, named as `function` is. It is compiled and runs on the devices."""
     weight: float = 1.0
     """This part's factor in the sum."""
     name: str | None = None
     """It is logged as `reward/<name>`. By default, the function's or the model's own name."""
+    arguments: dict[str, Any] = Field(default={})
+    """Further keyword arguments of a function or a built-in reward."""
+    rows_per_call: int | None = Field(None, ge=1)
+    """Call a function on this many responses at a time. By default, on all of a host's."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds for one call of an async function."""
+    retries: int = Field(2, ge=0)
+    """Further tries after an async call fails or times out. After the last, the run saves and stops."""
+    concurrency: int = Field(16, ge=1)
+    """The most calls of an async function in flight on a host."""
+    revision: str | None = None
+    """The reward model's branch, tag or commit."""
     label: int | str | None = None
     """The classifier's output to use, by name or index. Needed if it has several."""
     output: Literal["logit", "probability"] = "logit"
     """The label's logit, or its probability."""
+    input: Literal["template", "concatenation", "pair", "completion"] | None = None
+    """What the reward model reads. By default its chat template if it has one, else the concatenation."""
     append_eos: bool = False
     """End even an unfinished response with EOS or the template's end of turn, in the reward model's input alone."""
     truncate: Literal["start", "end"] | None = None
@@ -33,11 +57,13 @@ class RewardConfig(Settings):
 
     @pydantic.model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if sum(kind is not None for kind in (self.model, self.function, self.jax_function)) != 1:
-            raise ValueError("give exactly one of model, function and jax_function")
-        for key in _MODEL_ONLY:
-            if self.model is None and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} applies only to a reward model")
+        kinds = [kind for kind in _KINDS if getattr(self, kind) is not None]
+        if len(kinds) != 1:
+            raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
+        for users, keys in _ONLY_FOR.items():
+            for key in () if kinds[0] in users else keys:
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"{key} applies only to a {' or '.join(users)}")
         return self
 
     @pydantic.field_serializer("function", "jax_function")
@@ -46,7 +72,7 @@ class RewardConfig(Settings):
 
     @property
     def own_name(self) -> str:
-        function = self.function or self.jax_function
+        function = self.function or self.jax_function or self.builtin
         if callable(function):
             function = getattr(function, "func", function)  # functools.partial
             return getattr(function, "__name__", type(function).__name__)

@@ -1,21 +1,29 @@
-"""A run's settings, and reading them from YAML and the command line."""
+"""A run's settings."""
 
-import difflib
 import io
-import typing
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 from pydantic import Field
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
-from jaxrlhf.errors import InputError, first_line
 from jaxrlhf.io.prompts import DataConfig
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.rewards.config import RewardConfig
 from jaxrlhf.settings import Settings
+
+_FREE_ON_RESUME = {
+    "output_dir",
+    "steps",
+    "max_skipped_updates",
+    "fused_attention",
+    "mesh",
+    "checkpoint",
+    "logging",
+    "compute",
+}
+_COUNTED_BY_CONTENT = {"model", "revision", "tokenizer", "data"}
 
 
 class MeshConfig(Settings):
@@ -31,9 +39,13 @@ class MeshConfig(Settings):
 
 class CheckpointConfig(Settings):
     every: int = Field(50, ge=1)
-    """Steps between checkpoints. There is also one at the end."""
+    """Steps between checkpoints. There is also one at the end, and one when the run is asked to stop."""
+    every_minutes: float | None = Field(15.0, gt=0)
+    """Also save after the first step that ends this long after the last save; null turns this off."""
     keep: int = Field(2, ge=1)
     """How many of the newest to keep."""
+    watch_preemption: bool | None = None
+    """Ask Google Cloud's metadata server each second whether the VM is being preempted. By default, on TPUs only."""
 
 
 class LoggingConfig(Settings):
@@ -41,22 +53,78 @@ class LoggingConfig(Settings):
     """Responses of each step to write to `samples.jsonl`."""
 
 
-class RunConfig(PPOConfig):
+class ModelConfig(Settings):
     model: str
-    """The policy's hub id or folder."""
-    output_dir: Path
-    """Where the run is written, and resumed from."""
+    """The model's hub id or folder."""
+    revision: str | None = None
+    """Its branch, tag or commit on the hub."""
+    tokenizer: str | None = None
+    """A hub id or folder to take the tokenizer from instead."""
+    chat_template: str | None = None
+    """A Jinja template, or a `.jinja` file, to use instead of the tokenizer's."""
+    chat_template_arguments: dict[str, pydantic.JsonValue] = Field(default={})
+    """Variables for the template, such as `enable_thinking`."""
+    stop_ids: tuple[int, ...] | None = None
+    """The ids that end a response. By default the model's EOS ids and its template's end of turn."""
+    fused_attention: bool = True
+    """Use the accelerator's attention kernel where it applies."""
+
+    @pydantic.field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, template: str | None) -> str | None:
+        try:
+            template = Path(template).read_text("utf-8-sig") if template and template.endswith(".jinja") else template
+        except OSError as error:
+            raise ValueError(f"cannot read {template}: {error.strerror}") from error
+        if template is not None and "messages" not in template:
+            raise ValueError("expected a Jinja template over `messages`, or a file whose name ends in .jinja")
+        return template
+
+    def model_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ModelConfig.model_fields if name != "model"}
+
+
+class JobConfig(ModelConfig):
+    """What every kind of training has."""
+
+    output_dir: str
+    """Where the run is written, and resumed from: a folder, or gs://bucket/path."""
     steps: int = Field(ge=1)
-    """PPO steps in all. Raise it to go on with a finished run."""
-    data: DataConfig
-    rewards: tuple[RewardConfig, ...] = Field(min_length=1)
+    """Steps in all. Raise it to go on with a finished run."""
     seed: int = Field(0, ge=0, lt=2**31)
-    """Fixes the order of prompts and every draw."""
+    """Fixes the order of the data and every draw."""
     max_skipped_updates: int = Field(5, ge=1)
     """Stop after this many updates in a row that were skipped for not being finite."""
     mesh: MeshConfig = MeshConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
+
+    @pydantic.field_validator("output_dir", mode="before")
+    @classmethod
+    def _absolute(cls, folder: Any) -> Any:
+        if not isinstance(folder, str | Path | int) or folder == "":
+            raise ValueError("expected a folder")
+        if "://" not in str(folder):
+            return str(Path(str(folder)).expanduser().resolve())
+        if not str(folder).startswith("gs://") or "/" not in str(folder).removeprefix("gs://").rstrip("/"):
+            raise ValueError("the only kind of URL that works is gs://bucket/path")
+        return str(folder).rstrip("/")
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """Those that a resume must not change."""
+        return self.model_dump(
+            mode="json", exclude=_FREE_ON_RESUME | _COUNTED_BY_CONTENT, fallback=lambda x: type(x).__name__
+        )
+
+    def to_yaml(self) -> str:
+        settings, stream = self.model_dump(mode="json", fallback=lambda x: type(x).__name__), io.StringIO()
+        YAML().dump({key: settings[key] for key in JobConfig.model_fields} | settings, stream)
+        return stream.getvalue()
+
+
+class RunConfig(PPOConfig, JobConfig):
+    data: DataConfig
+    rewards: tuple[RewardConfig, ...] = Field(min_length=1)
 
     @pydantic.field_validator("rewards")
     @classmethod
@@ -69,118 +137,3 @@ class RunConfig(PPOConfig):
     def ppo(self) -> PPOConfig:
         """The part that the compiled step depends on."""
         return PPOConfig(**{name: getattr(self, name) for name in PPOConfig.model_fields})
-
-    def to_yaml(self) -> str:
-        yaml, stream = YAML(), io.StringIO()
-        settings = self.model_dump(mode="json")
-        yaml.dump(
-            {key: settings.pop(key) for key in list(settings) if key not in PPOConfig.model_fields} | settings, stream
-        )
-        return stream.getvalue()
-
-
-def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunConfig:
-    """Reads a YAML file or a dict, then applies `dotted.key=value` overrides.
-
-    Input paths in a file are relative to that file; `output_dir` and all others, to the working directory.
-    """
-    if isinstance(source, Mapping):
-        settings = _copy(source)
-    else:
-        settings = _read_yaml(Path(source))
-        _anchor_paths(settings, Path(source).absolute().parent)
-    for override in overrides:
-        _apply_override(settings, override)
-    _anchor_paths(settings, Path.cwd())
-    try:
-        config = RunConfig.model_validate(settings)
-    except pydantic.ValidationError as error:
-        # A misspelt key also shows as a missing one, and is the better clue.
-        raise InputError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from error
-    return config.model_copy(update={"output_dir": config.output_dir.expanduser().absolute()})
-
-
-def _copy(value: Any) -> Any:
-    """Copies the containers alone: a reward may be an object that cannot be copied."""
-    if isinstance(value, Mapping):
-        return {key: _copy(item) for key, item in value.items()}
-    return [_copy(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _parse_yaml(text: str | bytes, where: str) -> Any:
-    try:
-        return _copy(YAML(typ="safe", pure=True).load(text))
-    except YAMLError as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise InputError(
-            f"{where}{line}: not valid YAML: {getattr(error, 'problem', None) or first_line(error)}"
-        ) from error
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        settings = _parse_yaml(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}") from error
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} must hold settings, as `key: value` lines")
-    return {key: value for key, value in settings.items() if value is not None}  # An emptied group is a default one.
-
-
-def _apply_override(settings: dict[str, Any], override: str) -> None:
-    dotted, equals, text = override.partition("=")
-    if not equals:
-        raise InputError(f"the override {override!r} must be written key=value")
-    *parents, last = dotted.split(".")
-    node: Any = settings
-    try:
-        for key in parents:
-            node = node[int(key)] if isinstance(node, list) else node.setdefault(key, {})
-        value = _parse_yaml(text, f"the value of {dotted}")
-        node[int(last) if isinstance(node, list) else last] = value
-    except InputError:
-        raise
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise InputError(f"{dotted}: there is no such setting to override") from error
-
-
-def _anchor_paths(settings: dict[str, Any], base: Path) -> None:
-    """Makes input paths absolute. Anything of the wrong type is left for validation to name."""
-    rewards = settings.get("rewards")
-    for group in (settings, settings.get("data"), *(rewards if isinstance(rewards, list) else ())):
-        if not isinstance(group, dict):
-            continue
-        for key, value in group.items():
-            if not isinstance(value, str | Path):
-                continue
-            text, path = str(value), base / Path(value).expanduser()
-            is_folder = key == "model" and (path.is_dir() or isinstance(value, Path) or text.startswith((".", "~")))
-            is_file = key in ("function", "jax_function") and text.rpartition(":")[0].endswith(".py")
-            if key == "path" or is_folder or is_file:
-                group[key] = str(path)
-
-
-def _explain(error: Any) -> str:
-    group: Any = RunConfig
-    keys = []
-    for key in error["loc"]:  # It may end with the name of a union's member, which is no key.
-        if isinstance(key, int) or error["type"] == "extra_forbidden" or key in getattr(group, "model_fields", ()):
-            keys.append(str(key))
-        if key in getattr(group, "model_fields", ()):
-            group = group.model_fields[key].annotation
-        elif isinstance(key, int) and typing.get_args(group):
-            group = typing.get_args(group)[0]
-    dotted = ".".join(keys)
-    if error["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(keys[-1].lower(), group.model_fields, 1)
-        return f"unknown setting {dotted}; " + (
-            f"did you mean {close[0]}?" if close else f"here are {', '.join(group.model_fields)}"
-        )
-    if error["type"] == "missing":
-        return f"the setting {dotted} is required"
-    if error["type"] == "value_error":
-        return f"{dotted}: {error['ctx']['error']}".removeprefix(": ")
-    expected = {"model_type": "expected a group of `key: value` settings", "tuple_type": "expected a list"}
-    return (
-        f"{dotted}: {expected.get(error['type'], error['msg'][0].lower() + error['msg'][1:])} (got {error['input']!r})"
-    )

@@ -1,98 +1,110 @@
-"""A run's `output_dir`: whose it is, and what it holds."""
+"""A run's `output_dir`, local or on gs://."""
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-from flax import traverse_util
+import jax
+from jaxtyping import PyTree
 
-from jaxrlhf.errors import InputError
+from jaxrlhf import hosts
+from jaxrlhf.errors import InputError, first_line
+from jaxrlhf.io import claim
 from jaxrlhf.io.checkpoints import Checkpoints
-from jaxrlhf.io.logs import StepLog
-from jaxrlhf.ppo.state import PPOState
-from jaxrlhf.training.config import RunConfig
-
-FORMAT_VERSION = 1
-
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "model")
-_FREE_SETTINGS = {"output_dir", "steps", "max_skipped_updates", "mesh", "checkpoint", "logging", "compute"}
+from jaxrlhf.io.disk import require_space
+from jaxrlhf.io.logs import StepLog, open_log
+from jaxrlhf.training import record
+from jaxrlhf.training.config import JobConfig
 
 
 class RunFolder:
-    def __init__(self, checkpoints: Checkpoints, metrics: StepLog, samples: StepLog) -> None:
-        self.checkpoints, self.metrics, self.samples = checkpoints, metrics, samples
+    """Only the first host holds the claim and writes logs. All hosts write their parts of a checkpoint."""
 
-    def save(self, step: int, state: PPOState) -> None:
-        """The reference is left out: it is the model that the run started from, whose identity is on record."""
-        self.metrics.sync()
-        self.samples.sync()
-        self.checkpoints.save(step, state.replace(reference=None))
+    def __init__(self, config: JobConfig, stack: contextlib.ExitStack, held: claim.Claim | None) -> None:
+        self._config, self._claim, self._saved_at = config, held, time.monotonic()
+        self.checkpoints = Checkpoints(f"{config.output_dir}/checkpoints", config.checkpoint.keep)
+        stack.callback(self.checkpoints.close)
+        if self.checkpoints.latest > config.steps:
+            raise InputError(
+                f"{config.output_dir} is already at step {self.checkpoints.latest}, past steps ({config.steps})"
+            )
+        self._logs: dict[str, StepLog] = {}
+        for name in ("metrics", "samples") if held else ():
+            self._logs[name] = open_log(config.output_dir, f"{name}.jsonl", self.checkpoints.latest)
+            stack.callback(self._logs[name].close)
 
-    def resume(self, fresh: PPOState) -> PPOState:
-        if not self.checkpoints.latest:
-            return fresh
-        return self.checkpoints.restore(fresh.replace(reference=None)).replace(reference=fresh.reference)
+    def log(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        self.checkpoints.check()
+        if self._claim:
+            self._claim.check()
+            self._logs["metrics"].write([metrics])
+            self._logs["samples"].write(samples)
 
+    def is_due(self, step: int) -> bool:
+        """By this host's clock."""
+        settings = self._config.checkpoint
+        overdue = time.monotonic() - self._saved_at >= 60 * (settings.every_minutes or math.inf)
+        return overdue or step % settings.every == 0 or step == self._config.steps
 
-def identity(config: RunConfig, inputs: Mapping[str, str]) -> dict[str, Any]:
-    """What must stay the same for a resume. Files count by their content, in `inputs`, so they may move."""
-    settings = config.model_dump(mode="json", exclude={*_FREE_SETTINGS, "model", "data"})
-    settings["rewards"] = {
-        str(index): reward | {"model": None, "function": None, "jax_function": None, "source": parsed.own_name}
-        for index, (reward, parsed) in enumerate(zip(settings["rewards"], config.rewards, strict=True))
-    }
-    return traverse_util.flatten_dict(settings, sep=".") | dict(inputs)
+    def save(self, step: int, tree: PyTree) -> None:
+        """Logs go first, so that no checkpoint is ever ahead of them."""
+        with hosts.together():
+            if self._claim:
+                self._claim.renew()
+            for log in self._logs.values():
+                log.sync()
+        self.checkpoints.save(step, tree)
+        self._saved_at = time.monotonic()
+
+    def check_space(self, checkpoint_bytes: int, export_bytes: int) -> None:
+        config, done = self._config, self.checkpoints
+        if "://" in config.output_dir:
+            if hosts.is_first():
+                require_space(tempfile.gettempdir(), export_bytes, "the model before its upload")
+            return
+        to_write = math.ceil(config.steps / config.checkpoint.every) - done.latest // config.checkpoint.every
+        # One more than `keep` exists for a moment, since an old one goes only after the new one is whole.
+        more = min(to_write, max(config.checkpoint.keep + 1 - done.count, 1)) if done.latest < config.steps else 0
+        require_space(config.output_dir, more * checkpoint_bytes + export_bytes, f"{more} checkpoint(s) and the model")
 
 
 @contextlib.contextmanager
-def open_run_folder(config: RunConfig, run: dict[str, Any]) -> Iterator[RunFolder]:
-    """Claims the folder for the run whose `identity` is `run`, and rewinds its logs to its newest checkpoint."""
-    path = config.output_dir
-    with contextlib.ExitStack() as stack:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path / ".lock", blocking=False))
-        except filelock.Timeout as error:
-            raise InputError(f"another run is using {path}") from error
-        except OSError as error:
-            raise InputError(f"cannot write to output_dir {path}: {error.strerror}") from error
-        _check_owner(path, run)
-        _replace(path / "run.json", json.dumps({"format": FORMAT_VERSION, "run": run}, indent=2))
-        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(path / "checkpoints", config.checkpoint.keep)))
-        if checkpoints.latest > config.steps:
-            raise InputError(f"{path} is already at step {checkpoints.latest}, past steps ({config.steps})")
-        _replace(path / "config.yaml", config.to_yaml())
-        logs = [StepLog(path / name, checkpoints.latest) for name in ("metrics.jsonl", "samples.jsonl")]
-        yield RunFolder(checkpoints, *(stack.enter_context(contextlib.closing(log)) for log in logs))
-
-
-def _check_owner(path: Path, run: dict[str, Any]) -> None:
-    if not (path / "run.json").exists():
-        if found := next((name for name in _OUTPUTS if (path / name).exists()), None):
-            raise InputError(f"{path} holds a {found} that is not this run's; choose another output_dir")
-        return
+def reaching(folder: str) -> Iterator[None]:
     try:
-        record = json.loads((path / "run.json").read_bytes())
-        version, earlier = record["format"], record["run"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} holds a run.json that is not a run's record; choose another output_dir") from error
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer jaxrlhf (format {version}); upgrade to resume it")
-    logged = (path / "metrics.jsonl").exists() and (path / "metrics.jsonl").stat().st_size
-    if not (logged or any(path.glob("checkpoints/*")) or (path / "model").exists()):
-        return  # The earlier attempt never finished a step, so there is nothing to protect.
-    for key in earlier | run:
-        if earlier.get(key) != run.get(key):
-            raise InputError(
-                f"{path} holds a different run: {key} was {earlier.get(key)!r} and is now {run.get(key)!r}; "
-                "change it back to resume, or choose another output_dir"
-            )
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write to output_dir {folder}: {first_line(error).split(' [')[0]}") from error
 
 
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+@contextlib.contextmanager
+def open_run_folder(config: JobConfig, run: record.Record, say: Callable[[str], None]) -> Iterator[RunFolder]:
+    """Claims the folder for `run`, and rewinds its logs to its newest checkpoint."""
+    folder = config.output_dir
+    with contextlib.ExitStack() as stack:
+        held, store = None, claim.key_value_store(folder)
+        with hosts.together(), reaching(folder):
+            if hosts.is_first():
+                if "://" not in folder:
+                    Path(folder).mkdir(parents=True, exist_ok=True)
+                held = stack.enter_context(claim.claimed(folder, say))
+                # Another run may have come and gone since the record was first read.
+                if (stored := record.read_record(folder)) and stored.date != run.date:
+                    raise InputError(f"another run has just written to {folder}")
+                store.write(record.FILE, run.model_dump_json(indent=2)).result()
+        token = hosts.gather(held and held.token)[0]
+        with hosts.together(), reaching(folder):
+            if json.loads(store.read(claim.FILE).result().value or "{}").get("token") != token:
+                raise InputError(f"{folder} is not shared by all hosts: use gs:// or a shared file system")
+            for content in ("", None):
+                store.write(f".host-{jax.process_index()}", content).result()
+        run_folder = RunFolder(config, stack, held)
+        if held:
+            store.write("config.yaml", config.to_yaml()).result()
+        yield run_folder

@@ -1,136 +1,145 @@
-"""The training loop."""
+"""The host loop: resume, step, log, save, stop, export. What a step is, a `Job` says."""
 
-import dataclasses
+import contextlib
 import functools
 import time
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import jax
-import optax
+from jaxtyping import PyTree
 
-from jaxrlhf.errors import InputError, TrainingError
-from jaxrlhf.io.export import save_pretrained
-from jaxrlhf.io.pretrained import Pretrained, open_pretrained
-from jaxrlhf.io.prompts import Dataset, load_prompts
-from jaxrlhf.ppo.advantages import AdvantageFn, ppo_advantages
-from jaxrlhf.ppo.loss import LossFn, ppo_loss
-from jaxrlhf.ppo.rollout import rollout
-from jaxrlhf.ppo.state import PPOState, init_state
-from jaxrlhf.ppo.update import update
-from jaxrlhf.rewards.completions import Completions, TrainerState, decode_rollout
-from jaxrlhf.rewards.scorer import Scorer
-from jaxrlhf.sharding import make_mesh, shard_count
-from jaxrlhf.training import report
-from jaxrlhf.training.config import MeshConfig, RunConfig, load_config
-from jaxrlhf.training.folder import RunFolder, identity, open_run_folder
+from jaxrlhf import hosts
+from jaxrlhf.errors import InputError, Interrupted, TrainingError, first_line
+from jaxrlhf.io.pretrained import Pretrained
+from jaxrlhf.models.heads import param_count
+from jaxrlhf.training.config import JobConfig
+from jaxrlhf.training.folder import RunFolder, open_run_folder, reaching
+from jaxrlhf.training.record import Record, read_record
+from jaxrlhf.training.stopping import StopRequest
 
-_donating_update = jax.jit(
-    update, static_argnames=("architecture", "config", "loss_fn", "advantage_fn", "optimizer"), donate_argnums=0
-)
+Say = Callable[[str], None]
+print_now: Say = functools.partial(print, flush=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Run:
-    config: RunConfig
+class Outcome(NamedTuple):
+    state: Any
+    metrics: dict[str, Any]
+    samples: list[dict[str, Any]]
+
+
+class Job(Protocol):
+    """Building one checks all its inputs, reads no weights and compiles nothing."""
+
+    config: Any
+    """Resolved."""
     model: Pretrained
-    dataset: Dataset
-    scorer: Scorer
-    learn: Callable[..., tuple[PPOState, dict[str, jax.Array]]]
-    say: Callable[[str], None]
 
-    def respond(self, state: PPOState, step: int) -> Completions:
-        """The policy's responses to the prompts of `step`, counted from 1."""
-        config, prompts = self.config, self.config.batch.prompts
-        rows = self.dataset.rows_for_step(config.seed, step - 1, prompts)
-        experience = rollout(state, self.dataset.batch(rows), self.model.architecture, config.ppo)
-        progress = TrainerState(step - 1, config.steps, (step - 1) * prompts / len(self.dataset.ids))
-        return decode_rollout(experience, self.dataset, rows, self.model.tokenizer, progress)
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a resume."""
 
-    def inputs(self) -> dict[str, str]:
-        reward_models = {
-            f"reward model {part.name}": part.model.source.fingerprint() for part in self.scorer.classifiers
-        }
-        return {"model": self.model.source.fingerprint(), "data": self.dataset.fingerprint(), **reward_models}
+    def start(self) -> Any:
+        """The state before the first step. Its `reference` is frozen, and is left out of checkpoints."""
+
+    def abstract_state(self) -> Any: ...
+
+    def step(self, state: Any, step: int) -> Outcome:
+        """`step` counts from 1. If this raises an `InputError`, `state` is still whole."""
+
+    def describe(self, metrics: dict[str, Any]) -> str: ...
+
+    def finish(self, state: Any) -> None:
+        """Called after the last step, before the export."""
+
+    def export(self, state: Any) -> str:
+        """Writes the result under `output_dir`, and says where."""
 
 
-def train(
-    config: RunConfig | Mapping[str, Any] | str | Path,
-    *,
-    loss_fn: LossFn = ppo_loss,
-    advantage_fn: AdvantageFn = ppo_advantages,
-    optimizer: optax.GradientTransformation | None = None,
-    say: Callable[[str], None] = functools.partial(print, flush=True),  # noqa: B008
-) -> PPOState:
-    """Runs, or resumes, what `jaxrlhf train` does, and returns the last state.
-
-    `config` is a YAML file or its settings, where a reward's `function` may be the function itself. Progress goes to
-    `say`. Everything is checked before any weights are read or anything is compiled.
-    """
-    config = (config if isinstance(config, RunConfig) else load_config(config)).resolved()
-    mesh = make_mesh(**config.mesh.model_dump())
-    config = config.model_copy(update={"mesh": MeshConfig(**mesh.shape)})
-    config.batch.check_divides(config.batch.rows, shard_count("batch", mesh))
-    model = open_pretrained(config.model)
-    if model.architecture.labels:
-        raise InputError(f"{config.model} is a classifier, and `model` must be a causal language model")
-    dataset = load_prompts(config.data, model, config.sampling.max_new_tokens)
-    custom = {"loss_fn": loss_fn, "advantage_fn": advantage_fn, "optimizer": optimizer}
-    learn = functools.partial(_donating_update, architecture=model.architecture, config=config.ppo, **custom)
-    run = _Run(config, model, dataset, Scorer(config.rewards, dataset, config), learn, say)
-
-    with open_run_folder(config, identity(config, run.inputs())) as folder:
-        run.scorer.load(mesh)
-        state = init_state(
-            model.load_params(mesh), model.architecture, config.ppo, seed=config.seed, optimizer=optimizer
-        )
-        state = folder.resume(state)
-        done = folder.checkpoints.latest
-        devices = f"{mesh.size} {jax.default_backend()} device(s)"
-        say(f"Resuming after step {done} on {devices}." if done else f"Training on {devices}; the first step compiles.")
-        for step in range(done + 1, config.steps + 1):
-            state = _step(run, folder, state, step)
-        if done < config.steps:
-            say(report.sample_lines("After training:", run.respond(state, step=1)))
-        save_pretrained(config.output_dir / "model", model, state.policy)
-    say(f"The trained model is in {config.output_dir / 'model'}")
+def run_job(config: JobConfig, build: Callable[[Record, Say], Job], say: Say) -> Any:
+    hosts.connect()
+    say = say if hosts.is_first() else lambda _: None
+    stop = StopRequest()
+    with stop.on_signals(), hosts.together(), _naming_memory_settings():
+        with reaching(config.output_dir):
+            record = read_record(config.output_dir) or Record()
+        record = Record.model_validate_json(hosts.gather(record.model_dump_json())[0])
+        job = build(record, say)
+        record.identify(job.identity(), config.output_dir)
+        with open_run_folder(job.config, record, say) as folder:
+            with hosts.together():
+                saved = jax.tree.leaves(_saved(job.abstract_state()))
+                merged = job.config.lora is None or job.config.lora.merge
+                folder.check_space(
+                    sum(x.size * x.dtype.itemsize for x in saved), merged * 4 * param_count(job.model.architecture)
+                )
+            state = _run_steps(job, folder, stop, say)
+            result = job.export(state)
+    say(f"The trained model is in {result}")
     return state
 
 
-def _step(run: _Run, folder: RunFolder, state: PPOState, step: int) -> PPOState:
-    config, started = run.config, time.perf_counter()
-    batch = run.respond(state, step)
-    sampled = time.perf_counter()
+def _saved(state: Any) -> PyTree:
+    return state.replace(reference=None)
+
+
+def _resume(job: Job, folder: RunFolder) -> Any:
+    state = job.start()
+    if not folder.checkpoints.latest:
+        return state
+    return folder.checkpoints.restore(_saved(state)).replace(reference=state.reference)
+
+
+def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say) -> Any:
+    config, state, done = job.config, _resume(job, folder), folder.checkpoints.latest
+    devices = f"{jax.tree.leaves(state)[0].sharding.num_devices} {jax.default_backend()} device(s)"
+    say(f"Resuming after step {done} on {devices}." if done else f"Training on {devices}; the first step compiles.")
+    stop.deferred = True
+    watch = config.checkpoint.watch_preemption
+    if watch or (watch is None and jax.default_backend() == "tpu"):
+        stop.watch_for_preemption()
+    for step in range(done + 1, config.steps + 1):
+        started = time.perf_counter()
+        try:
+            with hosts.together():
+                state, metrics, samples = job.step(state, step)
+        except InputError:
+            folder.save(step - 1, _saved(state))
+            raise
+        metrics = {"step": step, **metrics, "time/step": time.perf_counter() - started}
+        folder.log(metrics, [sample | {"step": step} for sample in samples])
+        say(f"step {step:>{len(str(config.steps))}}/{config.steps}  {job.describe(metrics)}  {_timing(metrics)}")
+
+        reasons, due = zip(*hosts.gather((stop.reason, folder.is_due(step))), strict=True)
+        reason, skipped = next(filter(None, reasons), None), int(state.skipped_in_a_row)
+        if reason or any(due) or skipped >= config.max_skipped_updates:
+            folder.save(step, _saved(state))
+        if skipped >= config.max_skipped_updates:
+            raise TrainingError(
+                f"{skipped} updates in a row had gradients that were not finite, and were skipped; "
+                "look for huge rewards or too high a learning rate"
+            )
+        if reason and step < config.steps:
+            raise Interrupted(f"stopped by {reason} and saved after step {step}; the same command resumes")
+    if done < config.steps:
+        job.finish(state)
+    folder.checkpoints.wait()
+    return state
+
+
+def _timing(metrics: dict[str, Any]) -> str:
+    skipped = metrics["optimizer/skipped"]
+    return f"{metrics['time/step']:.2f} s" + (f"  skipped {skipped} update(s) that were not finite" if skipped else "")
+
+
+@contextlib.contextmanager
+def _naming_memory_settings() -> Iterator[None]:
     try:
-        scores = run.scorer(batch)
-    except InputError:
-        folder.save(step - 1, state)
-        raise
-    scored = time.perf_counter()
-    state, on_device = run.learn(state, batch.rollout, scores.total, scored=scores.scored)
-    metrics = {"step": step} | {name: x.item() for name, x in jax.device_get(on_device).items()}
-    ended = time.perf_counter()
-    times = {
-        "step": ended - started,
-        "rollout": sampled - started,
-        "reward": scored - sampled,
-        "update": ended - scored,
-    }
-    metrics |= {name: x for name, x in report.reward_metrics(batch, scores).items() if name not in metrics}
-    metrics |= {f"time/{name}": seconds for name, seconds in times.items()}
-
-    folder.metrics.write([metrics])
-    folder.samples.write(report.sample_records(step, batch, scores, config.logging.samples))
-    if step == 1:
-        run.say(report.sample_lines("Before training:", batch))
-    run.say(report.progress_line(metrics, config.steps))
-    stuck = int(state.skipped_in_a_row) >= config.max_skipped_updates
-    if stuck or step % config.checkpoint.every == 0 or step == config.steps:
-        folder.save(step, state)
-    if stuck:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
         raise TrainingError(
-            f"{int(state.skipped_in_a_row)} updates in a row had gradients that were not finite, and were skipped; "
-            "look for huge rewards or too high a learning rate"
-        )
-    return state
+            "out of device memory. Set compute.remat=true, lower compute.microbatch_tokens, compute.logit_tokens or "
+            "batch.prompts, or raise mesh.tensor; `jaxrlhf plan` shows what takes the room. "
+            f"({first_line(error)[:200]})"
+        ) from error

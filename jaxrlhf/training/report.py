@@ -1,19 +1,14 @@
-"""What a step leaves in the logs and on the terminal."""
+"""What a PPO step leaves in the samples and on the terminal."""
 
-import statistics
 from typing import Any
 
 import numpy as np
 
+from jaxrlhf import hosts
 from jaxrlhf.rewards.completions import Completions
 from jaxrlhf.rewards.scorer import Scores
 
 _SHOWN = 4
-
-
-def reward_metrics(batch: Completions, scores: Scores) -> dict[str, float | None]:
-    given = {f"reward/{name}": [x for x in part if x is not None] for name, part in scores.parts.items()}
-    return {name: statistics.fmean(values) if values else None for name, values in (batch.metrics | given).items()}
 
 
 def spread(count: int, total: int) -> list[int]:
@@ -21,29 +16,28 @@ def spread(count: int, total: int) -> list[int]:
     return np.linspace(0, total, min(count, total), endpoint=False, dtype=int).tolist()
 
 
-def sample_records(step: int, batch: Completions, scores: Scores, count: int) -> list[dict[str, Any]]:
-    return [
+def sample_records(batch: Completions, scores: Scores, count: int) -> list[dict[str, Any]]:
+    """From all hosts."""
+    chosen, totals = set(spread(count, len(scores.scored))), scores.total
+    records = [
         {
-            **{name: values[row] for name, values in batch.extras.items() if row < len(values)},
-            "step": step,
-            "prompt": batch.prompts[row],
-            "completion": batch.texts[row],
-            "finished": batch.finished[row],
-            "score": float(scores.total[row]) if scores.scored[row] else None,
+            **{name: values[own] for name, values in batch.extras.items() if own < len(values)},
+            "prompt": batch.prompts[own],
+            "completion": batch.texts[own],
+            "finished": batch.finished[own],
+            "score": float(totals[row]) if scores.scored[row] else None,
             "rewards": {name: part[row] for name, part in scores.parts.items()},
         }
-        for row in spread(count, len(batch.ids))
+        for own, row in enumerate(batch.rows)
+        if row in chosen
     ]
+    return hosts.concatenate(records)
 
 
-def progress_line(metrics: dict[str, Any], steps: int) -> str:
-    parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}", f"score {metrics['reward/score']:7.3f}"]
+def progress_line(metrics: dict[str, Any]) -> str:
+    parts = [f"score {metrics['reward/score']:7.3f}"]
     parts += [f"P(label) {value:.3f}" for name, value in metrics.items() if name.endswith("/probability")]
-    parts += [f"KL {metrics['kl/sequence']:6.3f}", f"length {metrics['response/length']:5.1f}"]
-    parts += [f"{metrics['time/step']:.2f} s"]
-    if metrics["optimizer/skipped"]:
-        parts.append(f"skipped {metrics['optimizer/skipped']:.0f} update(s) that were not finite")
-    return "  ".join(parts)
+    return "  ".join([*parts, f"KL {metrics['kl/sequence']:6.3f}", f"length {metrics['response/length']:5.1f}"])
 
 
 def sample_lines(title: str, batch: Completions) -> str:

@@ -1,0 +1,111 @@
+"""The rewards that come with jaxrlhf. Each is built from the data and its arguments, which it checks at once."""
+
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Annotated, Any
+
+import pydantic
+
+from jaxrlhf.errors import InputError
+from jaxrlhf.io.tables import Table
+from jaxrlhf.rewards.completions import Completions
+
+Builtin = Callable[[Completions], list[float]]
+
+_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?"
+_ANSWER = re.compile(
+    rf"({_NUMBER})(?:\s*/\s*({_NUMBER}))?(?![\d/^]|[.,]\d|[eE][-+]?\d|\s*(?:[-+*=]\s*\d|\\?[{{(]\d|\\[a-z]))"
+)
+_DRESSING = re.compile(r"\\?[$%]|\\[,!; ]|\\(?:text|mathrm|mbox)\{[^{}\d]*\}|\^\{?\\circ\}?|\*\*")
+_MARKER = re.compile(r"####|\\boxed\{")
+
+
+def parse_number(text: str, *, whole: bool) -> Fraction | None:
+    """The number that `text` begins with or, if `whole`, is. Currency, percent signs and units in LaTeX are dropped."""
+    text = re.sub(
+        r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"\1/\2", text[:200].replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+    )
+    text = _DRESSING.sub("", text).strip()
+    match = _ANSWER.fullmatch(text.rstrip(".")) if whole else _ANSWER.match(text)
+    if not match:
+        return None
+    numerator, denominator = (Fraction(part.replace(",", "")) for part in match.groups("1"))
+    return numerator / denominator if denominator else None
+
+
+def final_answer(text: str) -> Fraction | None:
+    r"""The number after the last `####` or in the last `\boxed{}`, whichever is later."""
+    markers = list(_MARKER.finditer(text))
+    if not markers:
+        return None
+    rest = text[markers[-1].end() :]
+    if markers[-1][0] == "####":
+        return parse_number(rest.strip().partition("\n")[0], whole=False)
+    depth = 1
+    for end, character in enumerate(rest):
+        if not (depth := depth + (character == "{") - (character == "}")):
+            return parse_number(rest[:end], whole=True)
+    return None
+
+
+def numeric_answer(table: Table, *, column: str = "answer") -> Builtin:
+    """1 if the completion's final answer is exactly the column's, else 0."""
+
+    def truths(table: Table) -> list[Fraction | None]:
+        return [
+            final_answer(x) if _MARKER.search(x) else parse_number(x, whole=True)
+            for x in map(str, table.column(column))
+        ]
+
+    if None in (every := truths(table)):
+        raise InputError(f"{table.where(every.index(None))}: `{column}` holds no number: alone, after #### or boxed")
+    return lambda batch: [float(final_answer(x) == y) for x, y in zip(batch.texts, truths(batch.table), strict=True)]
+
+
+def regex(_table: Table, *, pattern: re.Pattern[str], whole: bool = False) -> Builtin:
+    """1 if the pattern is found in the completion or, if `whole`, is all of it but outer white space; else 0."""
+    return lambda batch: [
+        float(bool(pattern.fullmatch(x.strip()) if whole else pattern.search(x))) for x in batch.texts
+    ]
+
+
+def length(_table: Table, *, target: Annotated[int, pydantic.Field(ge=0)] | None = None) -> Builtin:
+    """The response's tokens, or with a `target`, minus their distance from it."""
+    return lambda batch: [float(len(ids) if target is None else -abs(len(ids) - target)) for ids in batch.ids]
+
+
+def chrf(table: Table, *, column: str = "reference", word_order: Annotated[int, pydantic.Field(ge=0)] = 0) -> Builtin:
+    """Sentence chrF from 0 to 1. A `word_order` of 2 gives chrF++."""
+    import sacrebleu
+
+    return _against_references(sacrebleu.CHRF(word_order=word_order), table, column)
+
+
+def bleu(table: Table, *, column: str = "reference") -> Builtin:
+    """Sentence BLEU from 0 to 1."""
+    import sacrebleu
+
+    return _against_references(sacrebleu.BLEU(effective_order=True), table, column)
+
+
+def _against_references(metric: Any, table: Table, column: str) -> Builtin:
+    def references(table: Table) -> list[list[str]]:
+        return [value if isinstance(value, list) else [value] for value in table.column(column)]
+
+    for row, texts in enumerate(references(table)):
+        if not texts or not all(isinstance(text, str) and text for text in texts):
+            raise InputError(f"{table.where(row)}: `{column}` must be a text or a list of texts")
+    return lambda batch: [
+        metric.sentence_score(text.strip(), texts).score / 100
+        for text, texts in zip(batch.texts, references(batch.table), strict=True)
+    ]
+
+
+def make_builtin(kind: str, table: Table, arguments: dict[str, Any]) -> Builtin:
+    factory = {function.__name__: function for function in (numeric_answer, regex, length, chrf, bleu)}[kind]
+    try:
+        return pydantic.validate_call(factory)(table, **arguments)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"reward {kind}, argument {problem['loc'][0]}: {problem['msg'].lower()}") from error

@@ -1,0 +1,80 @@
+"""`run.json`: which run a folder holds, and the inputs that a resume must reuse."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+from etils import epath
+from flax import traverse_util
+
+from jaxrlhf import hosts
+from jaxrlhf.errors import InputError
+from jaxrlhf.io.claim import key_value_store
+from jaxrlhf.io.hub import Source, locate
+from jaxrlhf.io.pretrained import Pretrained, open_pretrained
+
+FORMAT_VERSION = 1
+FILE = "run.json"
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "model", "adapter")
+
+
+class Record(pydantic.BaseModel):
+    format: int = FORMAT_VERSION
+    date: datetime.datetime = pydantic.Field(default_factory=datetime.datetime.now)
+    """What chat templates take for the present."""
+    commits: dict[str, str] = pydantic.Field(default_factory=dict)
+    """Of each hub model."""
+    identity: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """The settings and hashes that must not change."""
+
+    def open_model(
+        self, name: str, revision: str | None = None, tokenizer: str | None = None, **options: Any
+    ) -> Pretrained:
+        """At the commit and date on record; a model that is new to the record is put on it."""
+        source = self._locate(name, revision)
+        return open_pretrained(source, tokenizer=tokenizer and self._locate(tokenizer, None), date=self.date, **options)
+
+    def _locate(self, name: str, revision: str | None) -> Source:
+        key = f"{name}@{revision}" if revision else name
+        source = locate(name, self.commits.get(key, revision))
+        if source.commit:
+            self.commits[key] = source.commit
+        return source
+
+    def identify(self, settings: Mapping[str, Any], folder: str) -> None:
+        """Sets the identity, which must be the same on every host and as on record."""
+        identity = traverse_util.flatten_dict(dict(settings), sep=".")
+        for host, other in enumerate(hosts.gather(identity)):
+            if difference := _difference(identity, other, f"is {{!r}} here and {{!r}} on host {host}"):
+                raise InputError(f"the hosts disagree: {difference}")
+        if difference := _difference(self.identity, identity, "was {!r} and is now {!r}"):
+            raise InputError(
+                f"{folder} holds a different run: {difference}; change it back to resume, or choose another output_dir"
+            )
+        self.identity = identity
+
+
+def _difference(first: dict[str, Any], second: dict[str, Any], wording: str) -> str | None:
+    """A key that only one has is a setting that another version added."""
+    key = next((key for key in first if key in second and first[key] != second[key]), None)
+    return key and f"{key} {wording.format(first[key], second[key])}"
+
+
+def read_record(folder: str) -> Record | None:
+    """The record of the run in `folder`, if that has finished a step. Until then there is nothing to protect."""
+    path, stored = epath.Path(folder), key_value_store(folder).read(FILE).result()
+    if stored.state == "missing":
+        if found := next((name for name in _OUTPUTS if (path / name).exists()), None):
+            raise InputError(f"{folder} holds a {found} that is not this run's; choose another output_dir")
+        return None
+    try:
+        record = Record.model_validate_json(stored.value)
+        if "identity" not in record.model_fields_set:
+            raise ValueError
+    except ValueError as error:
+        raise InputError(f"{folder} holds a {FILE} that is not a run's record; choose another output_dir") from error
+    if record.format > FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a newer jaxrlhf (format {record.format}); upgrade to resume it")
+    logged = (path / "metrics.jsonl").exists() and (path / "metrics.jsonl").stat().length
+    return record if logged or any(path.glob("checkpoints/[0-9]*")) or (path / "model").exists() else None

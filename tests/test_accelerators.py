@@ -1,0 +1,133 @@
+"""What can be checked of TPUs and GPUs without one: kernels in interpret mode, lowering, bfloat16."""
+
+import dataclasses
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrlhf
+from jaxrlhf.models.attention import KeyValues, attend
+from jaxrlhf.models.kernels import AttentionRule, choose_kernel, cudnn_attention, run_kernel, splash_attention
+from jaxrlhf.sharding import abstract_mesh
+from tests import tiny
+from tests.shapes import write_shape
+
+TIME = 200
+
+
+def values_and_gradients(function, rule, packed):
+    generator = np.random.default_rng(0)
+    inputs = [generator.standard_normal((2, heads, TIME, 64), np.float32) for heads in (4, 2, 2)]
+    weights = generator.standard_normal(inputs[0].shape, np.float32)
+    segments = np.stack([1 + (np.arange(TIME) > 70), np.arange(TIME) < 150]).astype(np.int32) if packed else None
+
+    def outputs(*inputs):
+        mixed, backward = jax.vjp(lambda *x: function(*x, segments, rule), *inputs)
+        return mixed, backward(weights)
+
+    return jax.jit(outputs)(*inputs)
+
+
+def plain(queries, keys, values, segments, rule):
+    return attend(queries, KeyValues(keys, values), jnp.zeros((2, TIME), int), segments, (), rule, fused=False)
+
+
+RULES = [
+    (AttentionRule(0.125), False),
+    (AttentionRule(0.2, window=50, softcap=2.0), True),
+    (AttentionRule(0.125, causal=False), True),
+]
+
+
+@pytest.mark.parametrize(("rule", "packed"), RULES)
+def test_splash_attention_matches_plain_attention_on_a_mesh(rule, packed):
+    kernel = functools.partial(run_kernel, functools.partial(splash_attention, interpret=True))
+    with jax.set_mesh(jaxrlhf.make_mesh(1, 2, 2)):
+        fused = values_and_gradients(kernel, rule, packed)
+    chex.assert_trees_all_close(*jax.device_get((fused, values_and_gradients(plain, rule, packed))), atol=1e-4)
+
+
+@pytest.mark.parametrize(("rule", "packed"), RULES)
+def test_the_arguments_for_cudnn_mean_the_same_attention(rule, packed, monkeypatch):
+    """cuDNN cannot run here, so JAX's own implementation of the same call does."""
+    call, rule = jax.nn.dot_product_attention, dataclasses.replace(rule, softcap=None)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, **y: call(*x, **y | {"implementation": "xla"}))
+    fused = values_and_gradients(functools.partial(run_kernel, cudnn_attention), rule, packed)
+    chex.assert_trees_all_close(fused, values_and_gradients(plain, rule, packed), atol=1e-4)
+
+
+def test_xla_takes_what_the_kernels_do_not():
+    def chosen(platform, time=256, size=128, dtype="bfloat16", softcap=None):
+        with jax.sharding.use_abstract_mesh(abstract_mesh((1, 1, 1), platform)):
+            return choose_kernel(jax.ShapeDtypeStruct((1, 1, time, size), dtype), AttentionRule(1, softcap=softcap))
+
+    assert (chosen("tpu"), chosen("gpu"), chosen("cpu")) == (splash_attention, cudnn_attention, None)
+    assert {chosen("tpu", time=1), chosen("tpu", size=80), chosen("tpu", dtype="float32")} == {None}
+    assert {chosen("gpu", size=256), chosen("gpu", softcap=50.0)} == {None}
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "kernel"),
+    [("tpu", "TPU v6 lite", "tpu_custom_call"), ("cuda", "NVIDIA H100", r"__cudnn\$fmha")],
+)
+def test_the_step_of_llama_3_8b_lowers_for_64_devices(platform, kind, kernel, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200
+    )  # None is installed.
+    architecture = jaxrlhf.open_pretrained(write_shape(tmp_path, "meta-llama/Llama-3.1-8B-Instruct")).architecture
+    mesh = abstract_mesh((2, 8, 4), platform.replace("cuda", "gpu"), kind)
+    with jax.sharding.use_abstract_mesh(mesh):
+        config = jaxrlhf.PPOConfig(
+            sampling={"max_new_tokens": 512}, batch={"prompts": 256, "minibatches": 2}
+        ).resolved()
+    assert config.dtype == "bfloat16" and config.remat
+    step = jaxrlhf.make_ppo_step(architecture, config, lambda rollout: rollout.finished * 1.0)
+    prompts = jaxrlhf.Sequences(jax.ShapeDtypeStruct((256, 512), "int32"), jax.ShapeDtypeStruct((256,), "int32"))
+    calls = [f"__cudnn$fmhaSoftmax{suffix}" for suffix in ("", "Backward")]
+    export = jax.export.export(
+        step, platforms=[platform], disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(x) for x in calls]
+    )
+    exported = export(jaxrlhf.abstract_state(architecture, config, mesh), prompts)
+    text = exported.mlir_module()
+    assert exported.nr_devices == 64 and re.search(kernel, text)
+    assert not re.search(r"tensor<[0-9x]*1023x1023xf32>", text)
+
+
+def test_decoding_gathers_no_weights_for_each_token():
+    architecture = dataclasses.replace(
+        tiny.LLAMA, vocab_size=50257, hidden_size=128, mlp_size=512, head_size=32, layers=1
+    )
+    params = jaxrlhf.abstract_state(architecture, tiny.config(), jaxrlhf.make_mesh(1, 4, 2)).policy
+    lowered = jaxrlhf.sample.lower(
+        params, tiny.prompts(), jax.random.key(0), architecture, jaxrlhf.SamplingConfig(max_new_tokens=8)
+    )
+    computations = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", lowered.compile().as_text(), re.M | re.S))
+    bodies = re.findall(r"body=%([\w.]+)", "".join(computations.values()))
+
+    def gathers_weights(text):
+        """A weight has the hidden size and another large dimension; an activation has a few rows."""
+        shapes = re.findall(r"\[([\d,]+)\]\S* all-gather", text)
+        return any(
+            sum(int(size) >= 32 for size in shape.split(",")) >= 2 and not shape.startswith("2,") for shape in shapes
+        )
+
+    assert gathers_weights("".join(computations.values()))
+    assert any("all-reduce" in computations[body] for body in bodies)
+    assert not any(gathers_weights(computations[body]) for body in bodies)
+
+
+@pytest.mark.parametrize(("recompute", "bound"), [(False, 0.02), (True, 1e-6)])
+def test_in_bfloat16_the_gap_on_long_responses_is_bounded_and_can_be_removed(recompute, bound):
+    architecture = dataclasses.replace(tiny.LLAMA, context=300, hidden_size=64, layers=3)
+    compute = {"dtype": "bfloat16", "recompute_logprobs": recompute}
+    config = tiny.config(sampling={"max_new_tokens": 256, "min_new_tokens": 256}, compute=compute)
+    state = tiny.state(config, architecture)
+    rollout = jaxrlhf.rollout(state, tiny.prompts(), architecture, config)
+    _, metrics = jaxrlhf.update(state, rollout, np.arange(8.0), architecture, config)
+    print(metrics["policy/logprob_gap"])
+    assert metrics["response/length"] == 256 and metrics["policy/logprob_gap"] < bound

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import TracebackType
 from typing import Annotated
 
 import typer
@@ -32,6 +34,13 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that PyTorch is missing.
     for name in ("absl", "asyncio"):  # Orbax logs tracebacks of the errors that it also raises.
         logging.getLogger(name).disabled = True
+    sys.excepthook = _unless_loop_closed
+
+
+def _unless_loop_closed(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """When a save fails, each of its writes still in flight would print that Orbax's event loop is gone."""
+    if str(error) != "Event loop is closed":
+        sys.__excepthook__(kind, error, trace)
 
 
 @app.command()

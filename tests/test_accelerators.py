@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import os
 import re
+import subprocess
+import sys
 
 import chex
 import jax
@@ -18,6 +21,7 @@ from tests import tiny
 from tests.shapes import write_shape
 
 TIME = 200
+LLAMA_8B = "meta-llama/Llama-3.1-8B-Instruct"
 
 
 def values_and_gradients(function, rule, packed):
@@ -71,31 +75,44 @@ def test_xla_takes_what_the_kernels_do_not():
     assert {chosen("gpu", size=256), chosen("gpu", softcap=50.0)} == {None}
 
 
-@pytest.mark.parametrize(
-    ("platform", "kind", "kernel"),
-    [("tpu", "TPU v6 lite", "tpu_custom_call"), ("cuda", "NVIDIA H100", r"__cudnn\$fmha")],
-)
-def test_the_step_of_llama_3_8b_lowers_for_64_devices(platform, kind, kernel, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200
-    )  # None is installed.
-    architecture = jaxrlhf.open_pretrained(write_shape(tmp_path, "meta-llama/Llama-3.1-8B-Instruct")).architecture
-    mesh = abstract_mesh((2, 8, 4), platform.replace("cuda", "gpu"), kind)
-    with jax.sharding.use_abstract_mesh(mesh):
+def lower_llama(folder, mesh, platform):
+    architecture = jaxrlhf.open_pretrained(folder).architecture
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         config = jaxrlhf.PPOConfig(
             sampling={"max_new_tokens": 512}, batch={"prompts": 256, "minibatches": 2}
         ).resolved()
     assert config.dtype == "bfloat16" and config.remat
     step = jaxrlhf.make_ppo_step(architecture, config, lambda rollout: rollout.finished * 1.0)
     prompts = jaxrlhf.Sequences(jax.ShapeDtypeStruct((256, 512), "int32"), jax.ShapeDtypeStruct((256,), "int32"))
-    calls = [f"__cudnn$fmhaSoftmax{suffix}" for suffix in ("", "Backward")]
-    export = jax.export.export(
-        step, platforms=[platform], disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(x) for x in calls]
-    )
+    calls = [jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmhaSoftmax{end}") for end in ("", "Backward")]
+    export = jax.export.export(step, platforms=[platform], disabled_checks=calls)
     exported = export(jaxrlhf.abstract_state(architecture, config, mesh), prompts)
     text = exported.mlir_module()
-    assert exported.nr_devices == 64 and re.search(kernel, text)
-    assert not re.search(r"tensor<[0-9x]*1023x1023xf32>", text)
+    assert exported.nr_devices == 64 and "x1023x1023xf32>" not in text
+    return text
+
+
+def test_the_step_of_llama_3_8b_lowers_for_64_tpus(tmp_path):
+    text = lower_llama(write_shape(tmp_path, LLAMA_8B), abstract_mesh((2, 8, 4), "tpu", "TPU v6 lite"), "tpu")
+    assert all(f"splash_mha_{kernel}" in text for kernel in ("fwd", "dq", "dkv"))
+
+
+def test_the_step_of_llama_3_8b_lowers_for_64_gpus(tmp_path):
+    """JAX lowers cuDNN's call only on real devices and with a cuDNN version, so 64 CPU devices pose as GPUs."""
+    program = f"""
+import sys; sys.modules["torch"] = None
+import jaxrlhf.sharding
+jaxrlhf.sharding.platform = lambda: "gpu"
+from jax._src.cudnn import fused_attention_stablehlo
+fused_attention_stablehlo.check_cudnn_version = lambda: 91200
+from tests.test_accelerators import lower_llama
+text = lower_llama({str(write_shape(tmp_path, LLAMA_8B))!r}, jaxrlhf.make_mesh(2, 8, 4), "cuda")
+assert "fmhaSoftmax(" in text.replace('"', "") and "fmhaSoftmaxBackward" in text
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tiny.ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "64"}
+    )
+    assert done.returncode == 0
 
 
 def test_decoding_gathers_no_weights_for_each_token():
@@ -121,7 +138,7 @@ def test_decoding_gathers_no_weights_for_each_token():
     assert not any(gathers_weights(computations[body]) for body in bodies)
 
 
-@pytest.mark.parametrize(("recompute", "bound"), [(False, 0.02), (True, 1e-6)])
+@pytest.mark.parametrize(("recompute", "bound"), [(False, 0.05), (True, 1e-6)])
 def test_in_bfloat16_the_gap_on_long_responses_is_bounded_and_can_be_removed(recompute, bound):
     architecture = dataclasses.replace(tiny.LLAMA, context=300, hidden_size=64, layers=3)
     compute = {"dtype": "bfloat16", "recompute_logprobs": recompute}

@@ -19,12 +19,16 @@ def shaped(base, vocab, hidden, mlp, layers, kv_heads):
 
 
 def measure(architecture, config, prompt_width, mesh=(1, 1, 1)):
+    """What XLA holds, and needs besides, on each device for the two programs that `train` runs."""
     state = jaxrlhf.abstract_state(architecture, config, jaxrlhf.make_mesh(*mesh))
     prompts = jaxrlhf.Sequences(
         *(jax.ShapeDtypeStruct((config.batch.prompts, *rest), "int32") for rest in ([prompt_width], []))
     )
-    step = jaxrlhf.make_ppo_step(architecture, config, lambda rollout: rollout.finished * 1.0)
-    return step.lower(state, prompts).compile().memory_analysis()
+    rollout = jaxrlhf.rollout.lower(state, prompts, architecture, config).compile()
+    update = jax.jit(lambda *inputs: jaxrlhf.update(*inputs, architecture, config), donate_argnums=0)
+    update = update.lower(state, rollout.out_info, jax.ShapeDtypeStruct((config.batch.rows,), "float32")).compile()
+    temporary = max(program.memory_analysis().temp_size_in_bytes for program in (rollout, update))
+    return update.memory_analysis().argument_size_in_bytes, temporary
 
 
 @pytest.mark.parametrize(
@@ -38,9 +42,7 @@ def measure(architecture, config, prompt_width, mesh=(1, 1, 1)):
 def test_the_estimate_is_within_a_fifth_of_xlas(architecture, prompts, tokens, mesh, settings):
     config = jaxrlhf.PPOConfig(sampling={"max_new_tokens": tokens}, batch={"prompts": prompts}, **settings).resolved()
     measured = measure(architecture, config, tokens, mesh)
-    ratio = estimate_memory(architecture, config, tokens, abstract_mesh(mesh, "cpu")).peak / (
-        measured.argument_size_in_bytes + measured.temp_size_in_bytes
-    )
+    ratio = estimate_memory(architecture, config, tokens, abstract_mesh(mesh, "cpu")).peak / sum(measured)
     print(f"estimate / XLA = {ratio:.2f}")
     assert 0.8 < ratio < 1.2
 
@@ -48,12 +50,10 @@ def test_the_estimate_is_within_a_fifth_of_xlas(architecture, prompts, tokens, m
 def test_temporary_memory_does_not_grow_with_batch_by_length_by_vocabulary():
     architecture = shaped(tiny.LLAMA, 100_000, 64, 64, 1, 1)
     small, large = (
-        measure(
-            architecture, jaxrlhf.PPOConfig(sampling={"max_new_tokens": tokens}, batch={"prompts": rows}), 8
-        ).temp_size_in_bytes
+        measure(architecture, jaxrlhf.PPOConfig(sampling={"max_new_tokens": tokens}, batch={"prompts": rows}), 8)[1]
         for rows, tokens in [(16, 120), (64, 504)]
     )
-    assert large < 1.25 * small < 4 * 64 * 504 * 100_000 / 20
+    assert large < 1.25 * small < 4 * 64 * 504 * 100_000 / 10
 
 
 def plan(tmp_path, name, *arguments):

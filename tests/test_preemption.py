@@ -9,13 +9,14 @@ import socket
 import time
 import types
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxrlhf
 from jaxrlhf.io import claim
 from tests import tiny
-from tests.processes import assert_same_run, finish, start, wait_for
+from tests.processes import assert_same_run, finish, start
 from tests.servers import serve
 
 KILLS = int(os.environ.get("JAXRLHF_TEST_KILLS", "3"))
@@ -37,7 +38,8 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(settings, tmp_pa
     moments, during_saves = random.Random(0), 0
     for kill in range(KILLS):
         process = start(settings)
-        wait_for(process, "step  " if kill == 0 else " s\n")
+        # Steps are far quicker than saves, so most of the time a save is under way.
+        next(line for line in process.stdout if line.startswith("step") and int(line[4:].split("/")[0]) > 6 * kill + 2)
         time.sleep(moments.uniform(0, 0.5))
         while kill % 2 and not any(tmp_path.glob("run/checkpoints/*tmp*")) and process.poll() is None:
             time.sleep(0.002)
@@ -109,8 +111,8 @@ def test_too_little_disk_is_found_before_compiling(settings, monkeypatch):
 
 def test_running_out_of_memory_names_the_settings(settings):
     def greedy(rewards, *_):
-        huge = jnp.sort(rewards[0, 0] * jnp.ones((2**24, 2**24)))
-        return rewards + huge[0, 0], rewards
+        huge = jax.lax.while_loop(lambda x: x[0] < 0, jnp.negative, jnp.full(2**46, rewards[0, 0]))
+        return rewards + huge[0], rewards
 
     with pytest.raises(jaxrlhf.TrainingError, match="out of device memory.*compute.microbatch_tokens"):
         jaxrlhf.train(settings, advantage_fn=greedy, say=lambda _: None)

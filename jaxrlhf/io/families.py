@@ -45,8 +45,8 @@ def _shape(config: HFConfig) -> Fields:
         "mlp_size": config["intermediate_size"],
         "layers": config["num_hidden_layers"],
         "heads": heads,
-        "kv_heads": config.get("num_key_value_heads") or heads,
-        "head_size": config.get("head_dim") or config["hidden_size"] // heads,
+        "kv_heads": heads,
+        "head_size": config["hidden_size"] // heads,
         "context": config["max_position_embeddings"],
         "activation": config.get("hidden_activation") or config["hidden_act"],
     }
@@ -82,6 +82,8 @@ def _rotary(config: HFConfig, unlisted: str = "full_attention") -> Fields:
 
 def _llama(config: HFConfig, unlisted: str = "full_attention") -> Fields:
     return _rotary(config, unlisted) | {
+        "kv_heads": config["num_key_value_heads"],
+        "head_size": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
         "norm": "rms",
         "norm_epsilon": config["rms_norm_eps"],
         "gated_mlp": True,

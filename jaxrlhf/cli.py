@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import TracebackType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import jaxrlhf
 from jaxrlhf.errors import InputError, Interrupted, TrainingError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -34,33 +34,58 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that PyTorch is missing.
     for name in ("absl", "asyncio"):  # Orbax logs tracebacks of the errors that it also raises.
         logging.getLogger(name).disabled = True
-    sys.excepthook = _unless_loop_closed
+    sys.unraisablehook = _unless_loop_closed
 
 
-def _unless_loop_closed(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+def _unless_loop_closed(unraisable: Any) -> None:
     """When a save fails, each of its writes still in flight would print that Orbax's event loop is gone."""
-    if str(error) != "Event loop is closed":
-        sys.__excepthook__(kind, error, trace)
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
-@app.command()
-def train(
+def _add_training_command(name: str, function: str, settings: str, summary: str) -> None:
+    @app.command(name, help=f"{summary} The same command again resumes.")
+    def command(
+        config: ConfigFile,
+        overrides: Overrides = None,
+        coordinator: Coordinator = None,
+        host_count: HostCount = None,
+        host_index: HostIndex = None,
+    ) -> None:
+        with _one_line_errors():
+            jaxrlhf.connect(coordinator, host_count, host_index)
+            from jaxrlhf.hosts import together
+            from jaxrlhf.training.reading import read_config
+
+            with together():
+                parsed = read_config(getattr(jaxrlhf, settings), config, overrides or ())
+            getattr(jaxrlhf, function)(parsed)
+
+
+_add_training_command("sft", "sft", "SFTConfig", "Fine-tune a model on demonstrations.")
+_add_training_command("reward", "train_reward_model", "RewardModelConfig", "Train a reward model on preference pairs.")
+_add_training_command("train", "train", "RunConfig", "Train a model with PPO, GRPO or RLOO.")
+
+
+@app.command("eval")
+def evaluate(
     config: ConfigFile,
     overrides: Overrides = None,
-    coordinator: Coordinator = None,
-    host_count: HostCount = None,
-    host_index: HostIndex = None,
+    model: Annotated[str | None, typer.Option(help="A hub id or folder. By default, the run's result.")] = None,
+    baseline: Annotated[str | None, typer.Option(help="By default, the model that the run started from.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Also write the figures and all responses here, as JSON.")] = None,
 ) -> None:
-    """Train a model with PPO. The same command again resumes."""
+    """Compare two models on the held-out prompts of a `train` config, scored by its rewards."""
     with _one_line_errors():
-        import jaxrlhf
+        from jaxrlhf.io.logs import to_json
+        from jaxrlhf.training import comparison
 
-        jaxrlhf.connect(coordinator, host_count, host_index)
-        from jaxrlhf import hosts
-
-        with hosts.together():
-            settings = jaxrlhf.load_config(config, overrides or ())
-        jaxrlhf.train(settings)
+        if output and (output.is_dir() or not output.parent.is_dir()):
+            raise InputError(f"--output {output} must be a file in a folder that exists")
+        result = comparison.evaluate(jaxrlhf.load_config(config, overrides or ()), model, baseline)
+        typer.echo(comparison.describe(result))
+        if output:
+            output.write_bytes(to_json(result))
 
 
 @app.command()
@@ -72,9 +97,9 @@ def plan(
     """Say how much memory each device needs for `train`, without loading weights. Exits with 1 if it does not fit."""
     with _one_line_errors():
         from jaxrlhf.training.hardware import Hardware
-        from jaxrlhf.training.ppo_job import Setup
         from jaxrlhf.training.reading import load_config
         from jaxrlhf.training.record import Record
+        from jaxrlhf.training.setup import Setup
 
         settings, hardware = load_config(config, overrides or ()), Hardware.named(on) if on else Hardware.here()
         result = Setup(settings, Record()).plan(settings, hardware)

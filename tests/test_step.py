@@ -36,7 +36,7 @@ def test_the_step_is_rollout_then_update_and_compiles_once():
     assert jax.tree.map(lambda x: (x.shape, x.dtype, x.sharding), state) == layout
     assert_allclose([metrics["kl/coef"], state.kl_coef], [0.2, 0.204], rtol=1e-6)
 
-    state.opt_state.hyperparams["learning_rate"] /= 2
+    state.opt_state["policy"].hyperparams["learning_rate"] /= 2
     shorter = Sequences.from_lists([[5]] * 8, width=5)
     with tiny.compilations() as compiled:
         state, metrics = step(state, shorter, 4)
@@ -52,8 +52,10 @@ def test_donation_spares_the_weights_that_the_state_was_made_from():
     assert len(set(buffers)) == len(buffers)
 
 
-@pytest.mark.parametrize("critic", [{"kind": "shared"}, {"kind": "separate", "per": "prompt"}])
-def test_ppo_converges_to_the_known_optimum(critic):
+@pytest.mark.parametrize(
+    "settings", [{}, {"critic": {"kind": "separate", "per": "prompt"}}, {"algorithm": {"name": "rloo"}}]
+)
+def test_training_converges_to_the_known_optimum(settings):
     """pi*(y|x) is proportional to ref(y|x) exp(r(x, y) / coef), over all responses of up to three of four tokens."""
     architecture = dataclasses.replace(tiny.GPT2, vocab_size=4, layers=1, hidden_size=32, head_size=16, mlp_size=64)
     coef, temperature, prompts = 0.5, 0.8, [[0], [3, 1]]
@@ -61,7 +63,7 @@ def test_ppo_converges_to_the_known_optimum(critic):
         sampling={"max_new_tokens": 3, "temperature": temperature},
         batch={"prompts": 2, "samples_per_prompt": 128},
         kl={"coef": coef},
-        critic=critic,
+        **settings,
         optimizer={"learning_rate": 3e-3, "schedule": "linear", "decay_steps": 400},
         compute={"microbatch_tokens": 4096, "logit_tokens": 4096},
     )

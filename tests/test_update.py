@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import jaxrlhf
 from jaxrlhf import Sequences
+from jaxrlhf.learning.optimizer import apply_if, learning_rate_schedule, make_optimizer
 from jaxrlhf.ppo.advantages import make_targets, scores_by_token
-from jaxrlhf.ppo.optimizer import apply_if, learning_rate_schedule, make_optimizer
 from tests import tiny
 
 SGD = optax.sgd(1.0)
@@ -36,7 +36,7 @@ def descend(config, scores=SCORES, change=lambda rollout: rollout, **options):
 
 def targets_of(rollout, scores, config, kl_coef=0.0, scored=(True,) * 8):
     by_token = scores_by_token(jnp.asarray(scores), rollout.mask)
-    return make_targets(rollout, by_token, jnp.array(scored), kl_coef, config, jaxrlhf.ppo_advantages)
+    return make_targets(rollout, by_token, jnp.array(scored), kl_coef, config, jaxrlhf.estimate_advantages)
 
 
 def test_scores_for_each_token_stay_where_they_are_and_adjustments_land_on_the_last():
@@ -187,13 +187,16 @@ def test_small_updates_add_up_whatever_the_checkpoints_dtype():
     params = jax.tree.map(lambda x: jnp.ones(x.shape, jnp.bfloat16), tiny.params(tiny.GPT2))
     config = tiny.config(optimizer={"learning_rate": 1e-5, "max_grad_norm": None}, compute={"dtype": "bfloat16"})
     state = jaxrlhf.init_state(params, tiny.GPT2, config, mesh=tiny.one_device())
-    step = functools.partial(apply_if, True, make_optimizer(config), optax.tree.ones_like(state.trainable))
-    weights, _ = jax.lax.fori_loop(0, 1000, lambda _, carry: step(*carry), (state.trainable, state.opt_state))
-    assert_allclose(weights["policy"]["trunk"]["norm"]["scale"], 0.99, atol=1e-4)
+    step = functools.partial(apply_if, True, make_optimizer(config.optimizer), optax.tree.ones_like(state.policy))
+    weights, _ = jax.lax.fori_loop(0, 1000, lambda _, carry: step(*carry), (state.policy, state.opt_state["policy"]))
+    assert_allclose(weights["trunk"]["norm"]["scale"], 0.99, atol=1e-4)
 
 
 def test_gradients_are_clipped_by_global_norm():
-    optimizer, params = make_optimizer(tiny.config(optimizer={"max_grad_norm": 1.0, "b1": 0})), {"w": jnp.zeros(2)}
+    optimizer, params = (
+        make_optimizer(tiny.config(optimizer={"max_grad_norm": 1.0, "b1": 0}).optimizer),
+        {"w": jnp.zeros(2)},
+    )
     _, state = optimizer.update({"w": jnp.array([30.0, 40])}, optimizer.init(params), params)
     assert_allclose(optax.tree.get(state, "mu")["w"], [0.6, 0.8], rtol=1e-6)
 
@@ -201,5 +204,5 @@ def test_gradients_are_clipped_by_global_norm():
 @pytest.mark.parametrize(("schedule", "quarter"), [("linear", 0.75), ("cosine", 0.85355)])
 def test_schedules_count_ppo_steps(schedule, quarter):
     optimizer = {"learning_rate": 1, "warmup_steps": 2, "schedule": schedule, "decay_steps": 4}
-    rate = learning_rate_schedule(tiny.config(optimizer=optimizer, batch={"epochs": 2}))
+    rate = learning_rate_schedule(tiny.config(optimizer=optimizer).optimizer, updates_per_step=2)
     assert_allclose([rate(count) for count in (0, 3, 4, 6, 12, 99)], [0.2, 0.8, 1, quarter, 0, 0], atol=1e-5)

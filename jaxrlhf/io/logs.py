@@ -32,8 +32,7 @@ class StepLog:
 
     def write(self, records: Iterable[dict[str, Any]]) -> None:
         for record in records:
-            line = json.dumps(_finite(record), ensure_ascii=False, default=str)
-            self._file.write(line.encode(errors="replace") + b"\n")
+            self._file.write(to_json(record))
         self._file.flush()
 
     def sync(self) -> None:
@@ -74,6 +73,11 @@ class BucketLog(StepLog):
 
 def open_log(folder: str, name: str, resume_step: int) -> StepLog:
     return (BucketLog if "://" in folder else StepLog)(folder, name, resume_step)
+
+
+def to_json(record: dict[str, Any]) -> bytes:
+    """One line."""
+    return json.dumps(_finite(record), ensure_ascii=False, default=str).encode(errors="replace") + b"\n"
 
 
 def _finite(value: Any) -> Any:

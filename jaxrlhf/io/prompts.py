@@ -81,9 +81,9 @@ def rows_for_step(size: int, seed: int, step: int, count: int) -> list[int]:
     return np.resize(_shuffled(seed, epoch, size)[index * count : (index + 1) * count], count).tolist()
 
 
-def load_prompts(config: DataConfig, model: Pretrained, max_new_tokens: int) -> Dataset:
-    """Reads every row, and finds every prompt that is too long."""
-    table = read_table(config, config.column)
+def load_prompts(config: DataConfig, model: Pretrained, max_new_tokens: int, table: Table | None = None) -> Dataset:
+    """Of `table`, or else of the rows that `config` names. It finds every prompt that is too long."""
+    table = table or read_table(config, config.column)
     prompts = make_prompts(table, config)
     others = {name: values for name, values in table.columns.items() if name != table.find("prompt")}
     table = dataclasses.replace(table, columns=others | {"prompt": prompts})

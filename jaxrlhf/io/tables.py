@@ -22,6 +22,8 @@ Rows = Iterator[tuple[int, Any]]
 
 
 class TableConfig(Settings):
+    """Where the rows are. They are read as those of `data` are."""
+
     path: Path | None = None
     """A .jsonl, .json, .csv, .tsv, .parquet or .txt file."""
     dataset: str | None = None

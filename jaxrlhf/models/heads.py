@@ -13,11 +13,17 @@ from jaxrlhf.models.layers import ACTIVATIONS, INITIALIZER, dense
 from jaxrlhf.models.layout import Inputs
 from jaxrlhf.models.transformer import Decoder, Encoder
 from jaxrlhf.ops.head import HeadInput
+from jaxrlhf.sharding import constrain
 
 
 def output_table(params: PyTree) -> Float[Array, "vocab embed"]:
     """A language model's output head. A tied one is the embedding table itself, so it trains as one parameter."""
     return params.get("unembed", params["trunk"]["tokens"])["embedding"]
+
+
+def head_input(params: PyTree, hidden: Array, architecture: Architecture) -> HeadInput:
+    """The table is gathered across `fsdp` here, once, and not for each chunk."""
+    return HeadInput(hidden, constrain(output_table(params), "vocab"), architecture.logit_softcap)
 
 
 class LanguageModel(nn.Module):
@@ -40,12 +46,13 @@ class Classifier(nn.Module):
     """Label logits at every position. The caller picks the one that stands for each sequence."""
 
     architecture: Architecture
+    remat: bool = False
 
     @nn.compact
     def __call__(self, inputs: Inputs) -> Float[Array, "batch time labels"]:
         shape = self.architecture
         if shape.causal:
-            hidden, _ = Decoder(shape, name="trunk")(inputs)
+            hidden, _ = Decoder(shape, self.remat, name="trunk")(inputs)
         else:
             pooled = dense(Encoder(shape, name="trunk")(inputs), shape.hidden_size, True, "pooler")
             hidden = ACTIVATIONS[shape.pooler_activation](pooled)

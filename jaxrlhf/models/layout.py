@@ -1,6 +1,5 @@
 """How logical rows become a model's input, and which output belongs to which response token."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -63,7 +62,7 @@ def join(prompts: Sequences, responses: Sequences) -> Inputs:
 def align_to_response(outputs: Array, prompt_lengths: Int[Array, " batch"], response_width: int) -> Array:
     """[batch, time, ...] -> [batch, response, ...]: for each response token, the output one position before it.
 
-    This is the only shift in the library. That output has seen the prompt and the earlier response, but not the
+    This is the only shift in PPO. That output has seen the prompt and the earlier response, but not the
     token itself, so it is both the token's distribution and its baseline.
     """
     chex.assert_rank(prompt_lengths, 1)
@@ -73,20 +72,22 @@ def align_to_response(outputs: Array, prompt_lengths: Int[Array, " batch"], resp
     return jnp.take_along_axis(outputs, index.reshape(index.shape + (1,) * (outputs.ndim - 2)), 1)
 
 
-def pack(sequences: Sequence[Sequence[int]], width: int, row_multiple: int = 1) -> tuple[Inputs, np.ndarray]:
-    """On the host: lays sequences into few rows of `width`, longest first, each in the first row with room.
-
-    Also gives where each sequence starts in the flattened rows, whose number is a multiple of `row_multiple`.
-    """
-    most_rows = row_multiple * math.ceil(len(sequences) / row_multiple)
-    tokens, positions, segments = np.zeros((3, most_rows * width), np.int32)
-    used, starts = np.zeros(most_rows, int), np.zeros(len(sequences), int)
-    for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
-        length = len(sequences[index])
-        row = np.flatnonzero(used + length <= width)[0]
+def place(lengths: Sequence[int], width: int) -> np.ndarray:
+    """Where each piece starts in flattened rows of `width`: longest first, each in the first row with room."""
+    used, starts = np.zeros((2, len(lengths)), int)
+    for index in np.argsort(np.negative(lengths), kind="stable"):
+        row = np.flatnonzero(used + lengths[index] <= width)[0]
         starts[index] = row * width + used[row]
-        used[row] += length
-        span = slice(starts[index], starts[index] + length)
-        tokens[span], positions[span], segments[span] = sequences[index], np.arange(length), index + 1
-    rows = row_multiple * math.ceil(np.count_nonzero(used) / row_multiple)
-    return Inputs._make([*(x.reshape(-1, width)[:rows] for x in (tokens, positions, segments)), None]), starts
+        used[row] += lengths[index]
+    return starts
+
+
+def pack(sequences: Sequence[Sequence[int]], width: int, row_multiple: int = 1) -> tuple[Inputs, np.ndarray]:
+    """On the host: `sequences` in few rows, whose number is a multiple of `row_multiple`, and where each starts."""
+    starts = place([len(sequence) for sequence in sequences], width)
+    rows = row_multiple * (starts.max() // (row_multiple * width) + 1)
+    tokens, positions, segments = np.zeros((3, rows * width), np.int32)
+    for start, sequence in zip(starts, sequences, strict=True):
+        span = slice(start, start + len(sequence))
+        tokens[span], positions[span], segments[span] = sequence, np.arange(len(sequence)), start + 1
+    return Inputs._make([*(x.reshape(rows, width) for x in (tokens, positions, segments)), None]), starts

@@ -1,11 +1,11 @@
-"""Generalised advantage estimation."""
+"""Advantages: from a critic by GAE, or from the other samples of a prompt."""
 
 import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxrlhf.ops.masks import masked
+from jaxrlhf.ops.masks import center, masked, whiten
 
 
 def gae(
@@ -36,3 +36,19 @@ def gae(
     _, advantages = jax.lax.scan(step_back, (zeros, zeros), (rewards.T, values.T, mask.T), reverse=True)
     advantages = masked(advantages.T, mask)
     return advantages, advantages + values
+
+
+def group_advantages(
+    rewards: Float[Array, "prompts samples"], mask: Bool[Array, "prompts samples"], *, scale_by_std: bool = True
+) -> Float[Array, "prompts samples"]:
+    """GRPO's (reward - group mean) / group deviation, over the samples on the mask; zero off it."""
+    chex.assert_rank(rewards, 2)
+    return jax.vmap(whiten if scale_by_std else center)(rewards, mask)
+
+
+def leave_one_out_advantages(
+    rewards: Float[Array, "prompts samples"], mask: Bool[Array, "prompts samples"]
+) -> Float[Array, "prompts samples"]:
+    """RLOO's reward - mean of the group's other samples on the mask; zero off it, and for a sample that is alone."""
+    count = jnp.count_nonzero(mask, -1, keepdims=True)
+    return group_advantages(rewards, mask, scale_by_std=False) * count / jnp.maximum(count - 1, 1)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrlhf.ops.kl import kl_penalized_rewards
-from jaxrlhf.ops.masks import last_true, masked, whiten
-from jaxrlhf.ops.returns import gae
+from jaxrlhf.ops.masks import last_true, masked, masked_mean, whiten
+from jaxrlhf.ops.returns import gae, group_advantages, leave_one_out_advantages
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.rollout import Rollout
 
@@ -33,12 +33,24 @@ class Targets(NamedTuple):
     returns: PerToken
 
 
-def ppo_advantages(
+def estimate_advantages(
     rewards: PerToken, values: PerToken, mask: Bool[Array, "batch response"], config: PPOConfig
 ) -> tuple[PerToken, PerToken]:
-    """GAE, with the advantages whitened. With a per-prompt critic lambda is 1: the return-to-go less the baseline."""
-    advantages, returns = gae(rewards, values, mask, config.algorithm.gamma, config.lam)
-    return whiten(advantages, mask) if config.algorithm.whiten_advantages else advantages, returns
+    """Advantages and returns, by `algorithm.name`.
+
+    PPO uses GAE; with a per-prompt critic lambda is 1, which gives the return-to-go less the baseline. GRPO and RLOO
+    give each token its response's total reward, compared with those of the prompt's other samples.
+    """
+    settings = config.algorithm
+    advantages, returns = gae(rewards, values, mask, settings.gamma, config.lam)
+    if not config.has_critic:
+        totals, present = (x.reshape(-1, config.batch.samples_per_prompt) for x in (rewards.sum(-1), mask.any(-1)))
+        if settings.name == "grpo":
+            by_row = group_advantages(totals, present, scale_by_std=settings.scale_by_std)
+        else:
+            by_row = leave_one_out_advantages(totals, present)
+        advantages, returns = (jnp.where(mask, x.reshape(-1, 1), 0.0) for x in (by_row, totals))
+    return whiten(advantages, mask) if settings.whiten_advantages else advantages, returns
 
 
 def make_targets(
@@ -59,6 +71,8 @@ def make_targets(
     rewards = earlier + kl_penalized_rewards(
         scores - earlier.sum(-1), rollout.logprobs, rollout.ref_logprobs, mask, reward_coef
     )
+    if config.algorithm.whiten_rewards:
+        rewards = masked(whiten(rewards, mask) + masked_mean(rewards, mask), mask)
     values = masked(rollout.values, mask)
     advantages, returns = advantage_fn(rewards, values, mask, config)
     tokens = rollout.responses.tokens

@@ -1,15 +1,30 @@
 """The settings of one PPO step."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from jaxrlhf.errors import InputError
-from jaxrlhf.models.lora import LoRAConfig
+from jaxrlhf.learning.config import LearningConfig
 from jaxrlhf.sampling import SamplingConfig
 from jaxrlhf.settings import Settings
-from jaxrlhf.sharding import platform
+
+_PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
+    "grpo": {
+        "algorithm": {"denominator": "sequence", "whiten_advantages": False},
+        "kl": {"coef": 0.04, "placement": "loss"},
+        "batch": {"samples_per_prompt": 64},
+        "optimizer": {"learning_rate": 1e-6},
+    },
+    "rloo": {
+        "algorithm": {"denominator": "constant", "whiten_advantages": False},
+        "kl": {"coef": 0.03},
+        "batch": {"samples_per_prompt": 4},
+        "optimizer": {"learning_rate": 1e-6},
+    },
+}
+"""Where an algorithm's defaults differ from PPO's."""
 
 
 class BatchConfig(Settings):
@@ -26,6 +41,10 @@ class BatchConfig(Settings):
     def rows(self) -> int:
         return self.prompts * self.samples_per_prompt
 
+    @property
+    def updates(self) -> int:
+        return self.epochs * self.minibatches
+
     def check_divides(self, rows: int, shards: int) -> None:
         if rows % (self.minibatches * shards):
             devices = f" on each of {shards} devices (mesh data x fsdp)" if shards > 1 else ""
@@ -36,14 +55,30 @@ class BatchConfig(Settings):
 
 
 class AlgorithmConfig(Settings):
-    name: Literal["ppo"] = "ppo"
-    """The advantage estimator."""
+    name: Literal["ppo", "grpo", "rloo"] = "ppo"
+    """The advantage estimator. GRPO and RLOO have no critic, and change some defaults to their papers'."""
     gamma: float = Field(1.0, ge=0, le=1)
     """The discount per token."""
     lam: float | None = Field(None, ge=0, le=1)
     """GAE's lambda. By default 0.95, or 1 with a per-prompt critic."""
     clip: float = Field(0.2, gt=0)
     """How far the probability ratio may move from 1 before its gradient stops."""
+    clip_high: float | None = Field(None, gt=0)
+    """The same above 1, if it differs."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Where the advantage is negative, a ratio above this has no gradient either."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Each token's own, or the geometric mean over its response."""
+    denominator: Literal["token", "sequence", "constant"] = "token"
+    """Of the loss: all tokens; each response's tokens, then the responses; or responses x `max_new_tokens`."""
+    scale_by_std: bool = True
+    """GRPO divides by the group's standard deviation."""
+    max_approx_kl: float | None = Field(None, gt=0)
+    """End a step's updates at the first minibatch whose `policy/approx_kl` is above this."""
+    pretraining_coef: float = Field(0.0, ge=0)
+    """The weight of the language-model loss on the `pretraining` text."""
+    whiten_rewards: bool = False
+    """Scale the spread of a step's per-token rewards to 1, and keep their mean."""
     entropy_coef: float = Field(0.0, ge=0)
     """The weight of the entropy bonus."""
     whiten_advantages: bool = True
@@ -57,6 +92,10 @@ class CriticConfig(Settings):
     """A reward model with one output and the policy's tokenizer, for a separate critic to start from."""
     per: Literal["token", "prompt"] = "token"
     """A value for each token, from the prompt and the response before it; or one baseline, from the prompt alone."""
+    learning_rate: float | None = Field(None, ge=0)
+    """Of the value head and any separate trunk. By default, the policy's."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps at the start in which only the critic learns."""
     coef: float = Field(0.1, ge=0)
     """The weight of the value loss."""
     clip: float | None = Field(0.2, gt=0)
@@ -79,7 +118,7 @@ class KLConfig(Settings):
     placement: Literal["reward", "loss"] = "reward"
     """Subtract the penalty from each token's reward, or recompute it in each minibatch's loss."""
     estimator: Literal["k1", "k2", "k3", "exact"] | None = None
-    """In the reward, only k1. In the loss, k2 (the default), k3 or exact."""
+    """In the reward, only k1. In the loss, k2 (the default), k3 (GRPO's default) or exact."""
 
     @pydantic.model_validator(mode="after")
     def _sound(self) -> Self:
@@ -118,51 +157,7 @@ class UnfinishedConfig(Settings):
         return self
 
 
-class OptimizerConfig(Settings):
-    """AdamW."""
-
-    learning_rate: float = Field(3e-6, ge=0)
-    """The rate after warm-up."""
-    warmup_steps: int = Field(0, ge=0)
-    """PPO steps over which the rate rises linearly."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls to zero after warm-up."""
-    decay_steps: int | None = Field(None, ge=1)
-    """PPO steps over which it falls. It is apart from `steps`, so that a longer run has the same beginning."""
-    max_grad_norm: float | None = Field(1.0, gt=0)
-    """Scale gradients down to this global norm; null turns this off."""
-    weight_decay: float = Field(0.0, ge=0)
-    """Decoupled decay, of matrices only."""
-    b1: float = Field(0.9, ge=0, lt=1)
-    """The decay of Adam's first moment."""
-    b2: float = Field(0.999, ge=0, lt=1)
-    """The decay of Adam's second moment."""
-    eps: float = Field(1e-8, gt=0)
-    """Added to Adam's denominator."""
-
-    @pydantic.model_validator(mode="after")
-    def _schedule_has_a_length(self) -> Self:
-        if (self.schedule == "constant") != (self.decay_steps is None):
-            raise ValueError("a linear or cosine schedule and decay_steps go together")
-        return self
-
-
-class ComputeConfig(Settings):
-    """Speed against memory. These change results only by rounding."""
-
-    dtype: Literal["float32", "bfloat16"] | None = None
-    """Of activations and frozen weights: by default float32 on CPU, else bfloat16. Trained weights are float32."""
-    microbatch_tokens: int | None = Field(None, ge=1)
-    """Tokens per device in one pass, or one row if that is more: by default 512 on CPU, else 4,096."""
-    logit_tokens: int | None = Field(None, ge=1)
-    """Tokens per device whose logits exist at once (at least one a row): by default 256 on CPU, else 1,024."""
-    remat: bool | None = None
-    """Recompute each layer in the backward pass. A run does so if memory needs it; a bare step, on accelerators."""
-    recompute_logprobs: bool = False
-    """Take the old log-probs from one more pass like the training pass, not from the sampler. It removes their gap."""
-
-
-class PPOConfig(Settings):
+class PPOConfig(LearningConfig):
     """Each group may be given as a dict: `PPOConfig(kl={"coef": 0.2})`."""
 
     sampling: SamplingConfig = SamplingConfig()
@@ -172,13 +167,32 @@ class PPOConfig(Settings):
     kl: KLConfig = KLConfig()
     score: ScoreConfig = ScoreConfig()
     unfinished: UnfinishedConfig = UnfinishedConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
-    lora: LoRAConfig | None = None
-    compute: ComputeConfig = ComputeConfig()
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_published_defaults(cls, settings: Any) -> Any:
+        def given(group: str) -> Any:
+            value = settings.get(group, {})
+            return value.model_dump(exclude_unset=True) if isinstance(value, Settings) else value
+
+        if not isinstance(settings, dict) or not isinstance(given("algorithm"), dict):
+            return settings
+        defaults = _PUBLISHED.get(str(given("algorithm").get("name")), {})
+        return settings | {
+            group: values | given(group) for group, values in defaults.items() if isinstance(given(group), dict)
+        }
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         self.batch.check_divides(self.batch.rows, shards=1)
+        if not self.has_critic and self.batch.samples_per_prompt < 2:
+            raise ValueError(
+                f"{self.algorithm.name} compares a prompt's samples: set batch.samples_per_prompt to 2 or more"
+            )
+        if not self.has_critic and (self.critic != CriticConfig() or self.algorithm.gamma < 1):
+            raise ValueError(
+                f"{self.algorithm.name} has no critic and no discount: leave out `critic` and algorithm.gamma"
+            )
         if self.critic.per == "prompt" and self.lam < 1:
             raise ValueError("algorithm.lam below 1 would bias a per-prompt critic: leave it out or set it to 1")
         if self.kl.target is not None and self.kl.horizon < self.batch.rows:
@@ -192,30 +206,17 @@ class PPOConfig(Settings):
 
     @property
     def kl_estimator(self) -> str:
-        return self.kl.estimator or ("k1" if self.kl.placement == "reward" else "k2")
+        in_loss = "k3" if self.algorithm.name == "grpo" else "k2"
+        return self.kl.estimator or ("k1" if self.kl.placement == "reward" else in_loss)
 
     @property
-    def dtype(self) -> str:
-        return self.compute.dtype or ("float32" if _on_cpu() else "bfloat16")
-
-    @property
-    def microbatch_tokens(self) -> int:
-        return self.compute.microbatch_tokens or (512 if _on_cpu() else 4096)
-
-    @property
-    def logit_tokens(self) -> int:
-        return self.compute.logit_tokens or (256 if _on_cpu() else 1024)
-
-    @property
-    def remat(self) -> bool:
-        return not _on_cpu() if self.compute.remat is None else self.compute.remat
+    def has_critic(self) -> bool:
+        return self.algorithm.name == "ppo"
 
     def resolved(self) -> Self:
-        """A copy that spells out the defaults which depend on other settings or on the backend."""
-        compute = {name: getattr(self, name) for name in ("dtype", "microbatch_tokens", "logit_tokens", "remat")}
-        groups = {"algorithm": {"lam": self.lam}, "kl": {"estimator": self.kl_estimator}, "compute": compute}
-        return self.model_copy(update={name: getattr(self, name).model_copy(update=groups[name]) for name in groups})
-
-
-def _on_cpu() -> bool:
-    return platform() == "cpu"
+        groups: dict[str, dict[str, Any]] = {"algorithm": {"lam": self.lam}, "kl": {"estimator": self.kl_estimator}}
+        return (
+            super()
+            .resolved()
+            .model_copy(update={name: getattr(self, name).model_copy(update=groups[name]) for name in groups})
+        )

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.heads import ValueHead, output_table
+from jaxrlhf.models.heads import ValueHead
 from jaxrlhf.models.layout import Sequences, align_to_response, join
 from jaxrlhf.models.lora import adapt
 from jaxrlhf.models.placement import cast_weights
@@ -12,7 +12,7 @@ from jaxrlhf.models.transformer import run_decoder
 from jaxrlhf.ops.head import HeadInput, TokenStatistics, token_statistics
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.state import PPOState
-from jaxrlhf.sharding import constrain, microbatch_count, shard_count
+from jaxrlhf.sharding import constrain, microbatch_count
 
 Hidden = Float[Array, "batch response embed"]
 
@@ -20,7 +20,8 @@ Hidden = Float[Array, "batch response embed"]
 def compute_weights(state: PPOState, config: PPOConfig) -> PyTree:
     """`state.trainable` in the compute dtype, but for the value head."""
     weights = cast_weights(state.trainable, config.dtype)
-    weights["critic"]["head"] = state.critic["head"]
+    if state.critic:
+        weights["critic"]["head"] = state.critic["head"]
     return weights
 
 
@@ -48,6 +49,8 @@ def predict_values(
 ) -> Float[Array, "batch response"]:
     """Each token's baseline, which has not seen that token. Of `state` it takes only what is frozen."""
     shape, hidden = responses.tokens.shape, policy_hidden
+    if not critic:
+        return jnp.zeros(shape)
     if config.critic.per == "prompt":  # The state that predicts the first token has seen the prompt alone.
         hidden = hidden[:, :1]
         responses = Sequences(responses.tokens[:, :1], jnp.minimum(responses.lengths, 1))
@@ -55,11 +58,6 @@ def predict_values(
         params = adapt(state.reference, critic, None if state.critic_architecture else config.lora)
         hidden = response_states(params, prompts, responses, state.critic_architecture or architecture, config)
     return jnp.broadcast_to(jnp.asarray(ValueHead().apply({"params": critic["head"]}, hidden)), shape)
-
-
-def head_input(params: PyTree, hidden: Hidden, architecture: Architecture) -> HeadInput:
-    """The table is gathered across `fsdp` here, once, and not for each chunk."""
-    return HeadInput(hidden, constrain(output_table(params), "vocab"), architecture.logit_softcap)
 
 
 def response_statistics(
@@ -78,5 +76,5 @@ def response_statistics(
         temperature=config.sampling.temperature,
         bans=config.sampling.bans(architecture),
         kept_ids=kept_ids,
-        chunk=max(1, config.logit_tokens * shard_count("batch") // len(tokens)),
+        chunk=config.logit_chunk(len(tokens)),
     )

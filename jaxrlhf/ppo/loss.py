@@ -8,7 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrlhf.ops.kl import k2, k3
-from jaxrlhf.ops.losses import clipped_policy_loss, clipped_value_loss, entropy_bonus, importance_ratio
+from jaxrlhf.ops.losses import (
+    clipped_policy_loss,
+    clipped_value_loss,
+    entropy_bonus,
+    importance_ratio,
+    sequence_logprobs,
+)
 from jaxrlhf.ppo.advantages import PerToken, Targets
 from jaxrlhf.ppo.config import PPOConfig
 
@@ -26,7 +32,8 @@ class Predictions(NamedTuple):
 LossFn = Callable[[Predictions, Targets, Float[Array, ""], PPOConfig], tuple[PerToken, dict[str, Array]]]
 """(predictions, targets, kl_coef, config) -> (loss, metrics), each for every token.
 
-The update averages them over the real tokens of the whole minibatch, however it is split over passes and devices.
+The update averages them over the real tokens of the whole minibatch, however it is split over passes and devices; the
+loss by `algorithm.denominator`.
 """
 
 
@@ -34,22 +41,26 @@ def ppo_loss(
     predictions: Predictions, targets: Targets, kl_coef: Float[Array, ""], config: PPOConfig
 ) -> tuple[PerToken, dict[str, Array]]:
     """policy loss + critic.coef value loss - entropy_coef entropy (+ kl_coef KL, if in the loss), for each token."""
-    policy_loss, policy_clipped = clipped_policy_loss(
-        predictions.logprobs, targets.logprobs, targets.advantages, config.algorithm.clip
+    settings, logprobs = config.algorithm, predictions.logprobs
+    if settings.ratio == "sequence":
+        logprobs = sequence_logprobs(logprobs, targets.logprobs, targets.mask)
+    loss, clipped = clipped_policy_loss(
+        logprobs,
+        targets.logprobs,
+        targets.advantages,
+        settings.clip,
+        clip_high=settings.clip_high,
+        dual_clip=settings.dual_clip,
     )
-    value_loss, value_clipped = clipped_value_loss(
-        predictions.values, targets.values, targets.returns, config.critic.clip
-    )
-    loss = policy_loss + config.critic.coef * value_loss
-    metrics = {
-        "loss/policy": policy_loss,
-        "loss/value": value_loss,
-        "policy/clip_fraction": policy_clipped,
-        "policy/approx_kl": k3(targets.logprobs, predictions.logprobs),
-        "value/clip_fraction": value_clipped,
-    }
-    if config.algorithm.entropy_coef:  # Even at weight zero, its gradient would cost passes over the vocabulary.
-        loss += entropy_bonus(predictions.entropy, config.algorithm.entropy_coef)
+    metrics = {"loss/policy": loss, "policy/clip_fraction": clipped}
+    if config.has_critic:
+        value_loss, clipped = clipped_value_loss(
+            predictions.values, targets.values, targets.returns, config.critic.clip
+        )
+        metrics |= {"loss/value": value_loss, "value/clip_fraction": clipped}
+        loss += config.critic.coef * value_loss
+    if settings.entropy_coef:  # Even at weight zero, its gradient would cost passes over the vocabulary.
+        loss += entropy_bonus(predictions.entropy, settings.entropy_coef)
     if config.kl.placement == "loss":
         metrics["loss/kl"] = _kl_loss(predictions, targets, config.kl_estimator)
         loss += kl_coef * metrics["loss/kl"]

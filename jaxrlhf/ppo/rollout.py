@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrlhf.errors import InputError
 from jaxrlhf.models.architecture import Architecture
+from jaxrlhf.models.heads import head_input
 from jaxrlhf.models.layout import Sequences
 from jaxrlhf.models.lora import adapt
 from jaxrlhf.models.placement import cast_weights
@@ -19,7 +20,6 @@ from jaxrlhf.ppo.forward import (
     Hidden,
     compute_weights,
     count_microbatches,
-    head_input,
     predict_values,
     response_states,
     response_statistics,

@@ -4,18 +4,19 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from jaxrlhf.errors import InputError
+from jaxrlhf.learning.optimizer import make_optimizer
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import ValueHead, param_shapes
 from jaxrlhf.models.lora import init_adapters
 from jaxrlhf.models.placement import weight_shardings
 from jaxrlhf.ppo.config import PPOConfig
-from jaxrlhf.ppo.optimizer import make_optimizer
 from jaxrlhf.sharding import make_mesh
 
 _KEY_KIND = "threefry2x32"  # The one whose numbers do not depend on the mesh.
@@ -27,10 +28,11 @@ class PPOState(struct.PyTreeNode):
     policy: PyTree
     """In float32. With LoRA, the adapters alone: `adapt(state.reference, state.policy, config.lora)` is the model."""
     critic: PyTree
-    """A value `head`, and for a separate critic its own `trunk`; in float32."""
+    """A value `head`, and for a separate critic its own `trunk`; in float32. Empty for GRPO and RLOO."""
     reference: PyTree
     """The starting policy, frozen, in the compute dtype."""
-    opt_state: optax.OptState
+    opt_state: dict[str, optax.OptState]
+    """Of the `policy` and of any `critic`."""
     kl_coef: Float[Array, ""]
     key: UInt32[Array, " 2"]
     step: Int[Array, ""]
@@ -42,7 +44,6 @@ class PPOState(struct.PyTreeNode):
 
     @property
     def trainable(self) -> PyTree:
-        """The tree that the optimiser sees."""
         return {"policy": self.policy, "critic": self.critic}
 
     def step_keys(self) -> tuple[PRNGKeyArray, PRNGKeyArray]:
@@ -51,6 +52,23 @@ class PPOState(struct.PyTreeNode):
             jax.random.fold_in(jax.random.wrap_key_data(self.key, impl=_KEY_KIND), self.step)
         )
         return sampling, shuffling
+
+
+def optimizers(
+    config: PPOConfig, custom: optax.GradientTransformation | None
+) -> dict[str, optax.GradientTransformation]:
+    settings = {"policy": config.optimizer}
+    if config.has_critic:
+        rate = config.critic.learning_rate
+        settings["critic"] = config.optimizer.model_copy(update={} if rate is None else {"learning_rate": rate})
+    return {name: custom or make_optimizer(own, config.batch.updates) for name, own in settings.items()}
+
+
+def frozen_state(params: PyTree, reference: PyTree, seed: int = 0) -> PPOState:
+    """A state that `rollout` takes and `update` does not. It copies nothing, and has no critic and no optimiser."""
+    everywhere = NamedSharding(jax.tree.leaves(params)[0].sharding.mesh, PartitionSpec())
+    key, zero = jax.device_get(jax.random.key_data(jax.random.key(seed, impl=_KEY_KIND))), np.int32(0)
+    return PPOState(params, {}, reference, {}, *jax.device_put((np.float32(0), key, zero, zero), everywhere))
 
 
 def init_state(
@@ -108,16 +126,19 @@ def _build(
 
     key = jax.random.key(seed, impl=_KEY_KIND)
     policy = init_adapters(params, config.lora, jax.random.fold_in(key, 2**31)) if config.lora else copy(params)
-    critic = {"head": ValueHead().init(key, jnp.zeros((critic_architecture or architecture).hidden_size))["params"]}
+    critic = {}
+    if config.has_critic:
+        critic["head"] = ValueHead().init(key, jnp.zeros((critic_architecture or architecture).hidden_size))["params"]
     if config.critic.kind == "separate":
         critic["trunk"] = copy((critic_params or policy)["trunk"])
     if critic_params:
         critic["head"]["value"]["kernel"] = copy(critic_params["score"]["kernel"])
+    trainable = {"policy": policy, "critic": critic}
     return PPOState(
         policy=policy,
         critic=critic,
         reference=copy(params, config.dtype),
-        opt_state=(optimizer or make_optimizer(config)).init({"policy": policy, "critic": critic}),
+        opt_state={name: own.init(trainable[name]) for name, own in optimizers(config, optimizer).items()},
         kl_coef=jnp.float32(config.kl.coef),
         key=jax.random.key_data(key),
         step=jnp.int32(0),

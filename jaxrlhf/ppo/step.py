@@ -7,16 +7,17 @@ import jax
 import optax
 from jaxtyping import Array, Float
 
+from jaxrlhf.learning.accumulate import Metrics
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.layout import Sequences
-from jaxrlhf.ppo.advantages import AdvantageFn, ppo_advantages
+from jaxrlhf.ppo.advantages import AdvantageFn, estimate_advantages
 from jaxrlhf.ppo.config import PPOConfig
-from jaxrlhf.ppo.gradients import Metrics
 from jaxrlhf.ppo.loss import LossFn, ppo_loss
 from jaxrlhf.ppo.rollout import rollout
 from jaxrlhf.ppo.state import PPOState
 from jaxrlhf.ppo.update import update
 from jaxrlhf.sharding import on_mesh_of
+from jaxrlhf.supervised import Packed
 
 
 def make_ppo_step(
@@ -25,7 +26,7 @@ def make_ppo_step(
     reward_fn: Callable[..., Float[Array, " batch"]],
     *,
     loss_fn: LossFn = ppo_loss,
-    advantage_fn: AdvantageFn = ppo_advantages,
+    advantage_fn: AdvantageFn = estimate_advantages,
     optimizer: optax.GradientTransformation | None = None,
 ) -> jax.stages.Wrapped:
     """Compiles `step(state, prompts, *reward_args) -> (state, metrics)`, sharded as the state is.
@@ -36,7 +37,9 @@ def make_ppo_step(
     The step donates `state`, so use only the one that it returns.
     """
 
-    def ppo_step(state: PPOState, prompts: Sequences, *reward_args: Any) -> tuple[PPOState, Metrics]:
+    def ppo_step(
+        state: PPOState, prompts: Sequences, *reward_args: Any, pretraining: Packed | None = None
+    ) -> tuple[PPOState, Metrics]:
         with jax.named_scope("rollout"):
             experience = rollout(state, prompts, architecture, config)
         with jax.named_scope("reward"), on_mesh_of(state):
@@ -48,6 +51,7 @@ def make_ppo_step(
                 scores,
                 architecture,
                 config,
+                pretraining=pretraining,
                 loss_fn=loss_fn,
                 advantage_fn=advantage_fn,
                 optimizer=optimizer,

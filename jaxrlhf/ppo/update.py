@@ -6,23 +6,28 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from jaxrlhf.errors import InputError
+from jaxrlhf.learning.accumulate import Metrics
+from jaxrlhf.learning.optimizer import apply_if, judge
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.placement import constrain_weights
 from jaxrlhf.ops.kl import adaptive_kl_coef, fixed_kl_coef
-from jaxrlhf.ppo.advantages import AdvantageFn, make_targets, ppo_advantages, scores_by_token
+from jaxrlhf.ppo.advantages import AdvantageFn, estimate_advantages, make_targets, scores_by_token
 from jaxrlhf.ppo.config import BatchConfig, KLConfig, PPOConfig
-from jaxrlhf.ppo.gradients import Metrics, minibatch_gradients
+from jaxrlhf.ppo.gradients import minibatch_gradients
 from jaxrlhf.ppo.loss import LossFn, ppo_loss
 from jaxrlhf.ppo.metrics import rollout_metrics, update_metrics
-from jaxrlhf.ppo.optimizer import apply_if, make_optimizer
 from jaxrlhf.ppo.rollout import Rollout
-from jaxrlhf.ppo.state import PPOState
+from jaxrlhf.ppo.state import PPOState, optimizers
 from jaxrlhf.sharding import constrain, on_mesh_of, shard_count
+from jaxrlhf.supervised import Packed
+
+STATIC_ARGUMENTS = ("architecture", "config", "loss_fn", "advantage_fn", "optimizer")
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "config", "loss_fn", "advantage_fn", "optimizer"))
+@functools.partial(jax.jit, static_argnames=STATIC_ARGUMENTS)
 def update(
     state: PPOState,
     rollout: Rollout,
@@ -31,35 +36,42 @@ def update(
     config: PPOConfig,
     *,
     scored: Bool[Array, " batch"] | None = None,
+    pretraining: Packed | None = None,
     loss_fn: LossFn = ppo_loss,
-    advantage_fn: AdvantageFn = ppo_advantages,
+    advantage_fn: AdvantageFn = estimate_advantages,
     optimizer: optax.GradientTransformation | None = None,
 ) -> tuple[PPOState, Metrics]:
     """KL-penalised rewards, advantages, epochs x minibatches of updates, then the KL controller.
 
     `scores` has a number for each response or for each token. A row where `scored` is false leaves the loss and every
-    statistic. `state` is not donated.
+    statistic. `pretraining` stacks one `Packed` batch of text for each update. `state` is not donated.
     """
     scores = scores_by_token(jnp.asarray(scores, jnp.float32), rollout.mask)
     scored = jnp.ones(len(scores), bool) if scored is None else jnp.asarray(scored, bool)
     chex.assert_equal_shape([scored, rollout.finished])
+    if (pretraining is None) != (config.algorithm.pretraining_coef == 0):
+        raise InputError("algorithm.pretraining_coef and `pretraining` text go together")
     with on_mesh_of(state):
         config.batch.check_divides(len(scores), shard_count("batch"))
         targets = make_targets(rollout, scores, scored, state.kl_coef, config, advantage_fn)
 
-        def learn(state: PPOState, rows: Array) -> tuple[PPOState, tuple[Metrics, Array]]:
+        def learn(carry: tuple[PPOState, Array], batch: tuple[Array, Packed | None]) -> tuple[PyTree, PyTree]:
+            (state, within_limit), (rows, text) = carry, batch
             part, part_targets = constrain(jax.tree.map(lambda x: x[rows], (rollout, targets)), "batch")
-            grads, metrics = minibatch_gradients(state, part, part_targets, architecture, config, loss_fn)
-            tokens = part_targets.mask.sum()
-            state, applied = _apply(state, grads, tokens > 0, optimizer or make_optimizer(config))
-            return state, (metrics | applied, tokens)
+            grads, metrics = minibatch_gradients(
+                state, part, part_targets, text, within_limit, architecture, config, loss_fn
+            )
+            within_limit &= ~(metrics["policy/approx_kl"] > (config.algorithm.max_approx_kl or jnp.inf))
+            tokens = part_targets.mask.sum() * within_limit
+            state, applied = _apply(state, grads, tokens > 0, config, optimizer)
+            return (state, within_limit), (metrics | applied, tokens)
 
         order = _minibatch_rows(state.step_keys()[1], len(scores), config.batch)
-        learned, history = jax.lax.scan(learn, state, order)
-        metrics = rollout_metrics(rollout, scores.sum(-1), scored, targets) | update_metrics(*history)
+        (learned, _), history = jax.lax.scan(learn, (state, jnp.bool(True)), (order, pretraining))
+        metrics = rollout_metrics(rollout, scores.sum(-1), scored, targets, config) | update_metrics(*history)
         metrics["kl/coef"] = state.kl_coef
         if optimizer is None:
-            metrics["optimizer/learning_rate"] = learned.opt_state.hyperparams["learning_rate"]
+            metrics["optimizer/learning_rate"] = learned.opt_state["policy"].hyperparams["learning_rate"]
         kl_coef = _control_kl(state.kl_coef, metrics["kl/sequence"], scored.sum(), config.kl)
         return constrain_weights(learned.replace(kl_coef=kl_coef, step=state.step + 1)), constrain(metrics)
 
@@ -69,19 +81,20 @@ def _minibatch_rows(key: PRNGKeyArray, rows: int, batch: BatchConfig) -> Int[Arr
     order = jnp.tile(jnp.arange(rows), (batch.epochs, 1))
     if batch.minibatches > 1:
         order = jax.random.permutation(key, order, axis=1, independent=True)
-    return order.reshape(batch.epochs * batch.minibatches, -1)
+    return order.reshape(batch.updates, -1)
 
 
 def _apply(
-    state: PPOState, grads: optax.Updates, has_tokens: Array, optimizer: optax.GradientTransformation
+    state: PPOState, grads: PyTree, wanted: Array, config: PPOConfig, optimizer: optax.GradientTransformation | None
 ) -> tuple[PPOState, Metrics]:
-    norm = optax.tree.norm(grads)
-    finite = jnp.isfinite(norm)
-    # With no tokens the gradient is zero, but momentum would still move the weights.
-    trainable, opt_state = apply_if(finite & has_tokens, optimizer, grads, state.trainable, state.opt_state)
-    skipped_in_a_row = jnp.where(finite & has_tokens, 0, state.skipped_in_a_row + ~finite)
-    state = state.replace(**trainable, opt_state=opt_state, skipped_in_a_row=skipped_in_a_row)
-    return constrain_weights(state), {"optimizer/grad_norm": norm, "optimizer/skipped": ~finite}
+    sound, skipped, metrics = judge(grads, wanted, state.skipped_in_a_row)
+    allowed = {"policy": sound & (state.step >= config.critic.warmup_steps), "critic": sound}
+    weights, opt_state = {}, {}
+    for name, own in optimizers(config, optimizer).items():
+        weights[name], opt_state[name] = apply_if(
+            allowed[name], own, grads[name], state.trainable[name], state.opt_state[name]
+        )
+    return constrain_weights(state.replace(**weights, opt_state=opt_state, skipped_in_a_row=skipped)), metrics
 
 
 def _control_kl(coef: Array, kl: Array, samples: Array, config: KLConfig) -> Array:

@@ -39,11 +39,15 @@ class ClassifierReward:
     ) -> None:
         self.model, self.config, self.name = model, config, name
         self.label, self.kind = label_index(model, config.label), input_kind(model, config.input)
+        self.width = 0
+        self.admit(dataset, max_new_tokens)
+
+    def admit(self, dataset: Dataset, max_new_tokens: int) -> None:
         longest = max(
             len(self.encode(dataset.table, row, "", True, max_new_tokens).ids) for row in sorted(dataset.longest)
         )
         # Texts are packed into rows of one width, with room for another tokenizer to need twice the tokens.
-        self.width = self._width_for(2 * (longest + max_new_tokens))
+        self.width = max(self.width, self._width_for(2 * (longest + max_new_tokens)))
 
     def load(self, mesh: Mesh, dtype: str, pass_tokens: int, responses: int) -> None:
         self.params = self.model.load_params(mesh, dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrlhf import hosts
+from jaxrlhf.errors import InputError
 from jaxrlhf.io.pretrained import Pretrained, open_pretrained
 from jaxrlhf.io.prompts import Dataset
 from jaxrlhf.ppo.config import PPOConfig
@@ -22,7 +23,7 @@ from jaxrlhf.rewards.config import RewardConfig
 from jaxrlhf.rewards.functions import FunctionReward, Score, checked
 from jaxrlhf.rewards.importing import Importer, blame
 
-_OWN_METRICS = ("score", "std", "scored", "penalized")
+_OWN_METRICS = ("score", "std", "scored", "penalized", "equal_groups")
 
 
 class Scores(NamedTuple):
@@ -66,7 +67,7 @@ class Scorer:
     ) -> None:
         self.rewards: dict[str, Any] = {}
         self.weights: dict[str, float] = {}
-        find = Importer()
+        find, self._configs, self._columns = Importer(), configs, set(dataset.table.columns)
         for config in configs:
             name = self._unique(config.name or config.own_name)
             self.weights[name] = config.weight
@@ -83,6 +84,16 @@ class Scorer:
     @property
     def classifiers(self) -> list[ClassifierReward]:
         return [reward for reward in self.rewards.values() if isinstance(reward, ClassifierReward)]
+
+    def admit(self, dataset: Dataset, max_new_tokens: int) -> None:
+        """Checks that the rewards can also score responses to `dataset`."""
+        if missing := self._columns - set(dataset.table.columns):
+            raise InputError(f"{dataset.table.name} lacks the column {min(missing)!r}, which the training data has")
+        for config in self._configs:
+            if config.builtin:
+                make_builtin(config.builtin, dataset.table, config.arguments)
+        for classifier in self.classifiers:
+            classifier.admit(dataset, max_new_tokens)
 
     def load(self, mesh: Mesh, config: PPOConfig) -> None:
         for classifier in self.classifiers:

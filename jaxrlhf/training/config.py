@@ -2,15 +2,19 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 from pydantic import Field
 from ruamel.yaml import YAML
 
+from jaxrlhf.io.examples import ExampleConfig
 from jaxrlhf.io.prompts import DataConfig
+from jaxrlhf.io.tables import TableConfig
+from jaxrlhf.learning.config import LearningConfig
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.rewards.config import RewardConfig
+from jaxrlhf.sampling import SamplingConfig
 from jaxrlhf.settings import Settings
 
 _FREE_ON_RESUME = {
@@ -22,8 +26,9 @@ _FREE_ON_RESUME = {
     "checkpoint",
     "logging",
     "compute",
+    "eval",
 }
-_COUNTED_BY_CONTENT = {"model", "revision", "tokenizer", "data"}
+_COUNTED_BY_CONTENT = {"model", "revision", "tokenizer", "data", "pretraining"}
 
 
 class MeshConfig(Settings):
@@ -84,7 +89,62 @@ class ModelConfig(Settings):
         return {name: getattr(self, name) for name in ModelConfig.model_fields if name != "model"}
 
 
-class JobConfig(ModelConfig):
+class EvalConfig(Settings):
+    """Evaluation on every held-out row, during the run and after its last step."""
+
+    holdout: int | None = Field(None, ge=0)
+    """Set this many rows of `data` aside. For `reward`, by default a twentieth, up to 1,000."""
+    every: int = Field(50, ge=1)
+    """Steps between evaluations."""
+    keep_best: bool = False
+    """Keep the model with the best held-out score, accuracy or loss so far, under `best/`."""
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.holdout and getattr(self, "data", None):
+            raise ValueError("give either data or holdout")
+        return self
+
+
+class EvalSamplingConfig(SamplingConfig):
+    """What is not given is as in training."""
+
+    greedy: bool = False
+    """Always take the likeliest token."""
+
+
+class PolicyEvalConfig(EvalConfig):
+    __doc__ = EvalConfig.__doc__
+    data: TableConfig | None = None
+    sampling: EvalSamplingConfig = EvalSamplingConfig()
+
+    @pydantic.field_serializer("sampling")
+    def _only_what_was_given(self, sampling: EvalSamplingConfig) -> dict[str, Any]:
+        return sampling.model_dump(exclude_unset=True)
+
+
+class SupervisedEvalConfig(EvalConfig):
+    __doc__ = EvalConfig.__doc__
+    data: TableConfig | None = None
+
+
+class PretrainingConfig(TableConfig):
+    """Text for `algorithm.pretraining_coef`."""
+
+    column: str = "text"
+    """The column of text."""
+    rows: int = Field(16, ge=1)
+    """Texts in each update."""
+    tokens: int = Field(512, ge=1)
+    """Of a longer text, a window of this many tokens at a random place."""
+
+
+class SupervisedBatchConfig(Settings):
+    size: int = Field(16, ge=1)
+    """Texts or pairs in a step, over all devices."""
+
+
+class JobConfig(LearningConfig, ModelConfig):
     """What every kind of training has."""
 
     output_dir: str
@@ -98,6 +158,7 @@ class JobConfig(ModelConfig):
     mesh: MeshConfig = MeshConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
+    eval: EvalConfig = EvalConfig()
 
     @pydantic.field_validator("output_dir", mode="before")
     @classmethod
@@ -112,19 +173,41 @@ class JobConfig(ModelConfig):
 
     def fixed_settings(self) -> dict[str, Any]:
         """Those that a resume must not change."""
-        return self.model_dump(
-            mode="json", exclude=_FREE_ON_RESUME | _COUNTED_BY_CONTENT, fallback=lambda x: type(x).__name__
-        )
+        settings = self.model_dump(mode="json", exclude=_FREE_ON_RESUME | _COUNTED_BY_CONTENT, fallback=_type_name)
+        return settings | {
+            "lora": self.lora and str(self.lora.model_dump(exclude={"merge"})),
+            "eval": {"holdout": self.eval.holdout},
+        }
 
     def to_yaml(self) -> str:
-        settings, stream = self.model_dump(mode="json", fallback=lambda x: type(x).__name__), io.StringIO()
-        YAML().dump({key: settings[key] for key in JobConfig.model_fields} | settings, stream)
+        settings, stream = self.model_dump(mode="json", fallback=_type_name), io.StringIO()
+        YAML().dump({key: settings[key] for key in ("model", "output_dir", "steps", "data")} | settings, stream)
         return stream.getvalue()
 
 
 class RunConfig(PPOConfig, JobConfig):
     data: DataConfig
     rewards: tuple[RewardConfig, ...] = Field(min_length=1)
+    pretraining: PretrainingConfig | None = None
+    eval: PolicyEvalConfig = PolicyEvalConfig()
+
+    @pydantic.model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.pretraining is None) != (self.algorithm.pretraining_coef == 0):
+            raise ValueError("algorithm.pretraining_coef and `pretraining` go together")
+        if self.eval.keep_best and not (self.eval.data or self.eval.holdout):
+            raise ValueError("eval.keep_best needs eval.data or eval.holdout")
+        return self
+
+    @property
+    def eval_sampling(self) -> SamplingConfig:
+        given = self.eval.sampling.model_dump(exclude_unset=True, exclude={"greedy"})
+        settings: dict[str, Any] = (
+            self.sampling.model_dump() | given | ({"top_k": None, "top_p": None} if self.eval.sampling.greedy else {})
+        )
+        return SamplingConfig(
+            **settings | {"min_new_tokens": min(settings["min_new_tokens"], settings["max_new_tokens"])}
+        )
 
     @pydantic.field_validator("rewards")
     @classmethod
@@ -136,4 +219,24 @@ class RunConfig(PPOConfig, JobConfig):
     @property
     def ppo(self) -> PPOConfig:
         """The part that the compiled step depends on."""
-        return PPOConfig(**{name: getattr(self, name) for name in PPOConfig.model_fields})
+        return PPOConfig.model_construct(**{name: getattr(self, name) for name in PPOConfig.model_fields})
+
+
+class SFTConfig(JobConfig):
+    data: ExampleConfig
+    batch: SupervisedBatchConfig = SupervisedBatchConfig()
+    eval: SupervisedEvalConfig = SupervisedEvalConfig()
+
+    @property
+    def learning(self) -> LearningConfig:
+        """The part that the compiled step depends on."""
+        return LearningConfig(**{name: getattr(self, name) for name in LearningConfig.model_fields})
+
+
+class RewardModelConfig(SFTConfig):
+    centering: float = Field(0.01, ge=0)
+    """For `reward` only: the weight of (chosen + rejected)^2, which keeps scores centred on zero."""
+
+
+def _type_name(value: Any) -> str:
+    return type(value).__name__

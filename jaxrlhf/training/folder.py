@@ -17,9 +17,11 @@ from jaxrlhf.errors import InputError, first_line
 from jaxrlhf.io import claim
 from jaxrlhf.io.checkpoints import Checkpoints
 from jaxrlhf.io.disk import require_space
-from jaxrlhf.io.logs import StepLog, open_log
+from jaxrlhf.io.logs import StepLog, open_log, to_json
 from jaxrlhf.training import record
 from jaxrlhf.training.config import JobConfig
+
+_BEST = "best/eval.json"
 
 
 class RunFolder:
@@ -38,12 +40,22 @@ class RunFolder:
             self._logs[name] = open_log(config.output_dir, f"{name}.jsonl", self.checkpoints.latest)
             stack.callback(self._logs[name].close)
 
-    def log(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
         self.checkpoints.check()
         if self._claim:
             self._claim.check()
-            self._logs["metrics"].write([metrics])
-            self._logs["samples"].write(samples)
+            self._logs["metrics"].write([{"step": step} | metrics])
+            self._logs["samples"].write(sample | {"step": step} for sample in samples)
+
+    def best_merit(self) -> float:
+        stored = claim.key_value_store(self._config.output_dir).read(_BEST).result().value
+        return json.loads(stored)["merit"] if stored else -math.inf
+
+    def note_best(self, step: int, merit: float, metrics: dict[str, Any]) -> None:
+        if self._claim:
+            claim.key_value_store(self._config.output_dir).write(
+                _BEST, to_json({"step": step, "merit": merit} | metrics)
+            ).result()
 
     def is_due(self, step: int) -> bool:
         """By this host's clock."""
@@ -70,7 +82,11 @@ class RunFolder:
         to_write = math.ceil(config.steps / config.checkpoint.every) - done.latest // config.checkpoint.every
         # One more than `keep` exists for a moment, since an old one goes only after the new one is whole.
         more = min(to_write, max(config.checkpoint.keep + 1 - done.count, 1)) if done.latest < config.steps else 0
-        require_space(config.output_dir, more * checkpoint_bytes + export_bytes, f"{more} checkpoint(s) and the model")
+        require_space(
+            config.output_dir,
+            more * checkpoint_bytes + (1 + config.eval.keep_best) * export_bytes,
+            f"{more} checkpoint(s) and the model",
+        )
 
 
 @contextlib.contextmanager

@@ -46,13 +46,16 @@ class Job(Protocol):
     def step(self, state: Any, step: int) -> Outcome:
         """`step` counts from 1. If this raises an `InputError`, `state` is still whole."""
 
+    def evaluate(self, state: Any) -> tuple[dict[str, Any], float] | None:
+        """Held-out metrics and the one figure to maximise, if there is held-out data."""
+
     def describe(self, metrics: dict[str, Any]) -> str: ...
 
     def finish(self, state: Any) -> None:
         """Called after the last step, before the export."""
 
-    def export(self, state: Any) -> str:
-        """Writes the result under `output_dir`, and says where."""
+    def export(self, state: Any, folder: str) -> str:
+        """Writes the result under `folder`, and says where."""
 
 
 def run_job(config: JobConfig, build: Callable[[Record, Say], Job], say: Say) -> Any:
@@ -73,7 +76,7 @@ def run_job(config: JobConfig, build: Callable[[Record, Say], Job], say: Say) ->
                     sum(x.size * x.dtype.itemsize for x in saved), merged * 4 * param_count(job.model.architecture)
                 )
             state = _run_steps(job, folder, stop, say)
-            result = job.export(state)
+            result = job.export(state, config.output_dir)
     say(f"The trained model is in {result}")
     return state
 
@@ -105,9 +108,17 @@ def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say) -> Any:
         except InputError:
             folder.save(step - 1, _saved(state))
             raise
-        metrics = {"step": step, **metrics, "time/step": time.perf_counter() - started}
-        folder.log(metrics, [sample | {"step": step} for sample in samples])
+        metrics["time/step"] = time.perf_counter() - started
         say(f"step {step:>{len(str(config.steps))}}/{config.steps}  {job.describe(metrics)}  {_timing(metrics)}")
+        try:
+            with hosts.together():
+                if step % config.eval.every == 0 or step == config.steps:
+                    metrics |= _evaluate(job, folder, state, step, say)
+        except InputError:
+            folder.log(step, metrics, samples)
+            folder.save(step, _saved(state))
+            raise
+        folder.log(step, metrics, samples)
 
         reasons, due = zip(*hosts.gather((stop.reason, folder.is_due(step))), strict=True)
         reason, skipped = next(filter(None, reasons), None), int(state.skipped_in_a_row)
@@ -124,6 +135,18 @@ def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say) -> Any:
         job.finish(state)
     folder.checkpoints.wait()
     return state
+
+
+def _evaluate(job: Job, folder: RunFolder, state: Any, step: int, say: Say) -> dict[str, Any]:
+    started = time.perf_counter()
+    if (result := job.evaluate(state)) is None:
+        return {}
+    metrics, merit = result
+    say("held out: " + "  ".join(f"{name} {value:.3f}" for name, value in metrics.items()))
+    if job.config.eval.keep_best and merit > hosts.gather(folder.best_merit())[0]:
+        job.export(state, f"{job.config.output_dir}/best")
+        folder.note_best(step, merit, metrics)
+    return {f"eval/{name}": value for name, value in metrics.items()} | {"time/eval": time.perf_counter() - started}
 
 
 def _timing(metrics: dict[str, Any]) -> str:

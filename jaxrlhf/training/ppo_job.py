@@ -1,5 +1,6 @@
 """`jaxrlhf train`: the rollout and the update, with rewards on the hosts in between."""
 
+import dataclasses
 import functools
 import time
 from typing import Any
@@ -8,38 +9,33 @@ import jax
 import optax
 
 from jaxrlhf import hosts
-from jaxrlhf.errors import InputError
 from jaxrlhf.io.adapters import export_result
 from jaxrlhf.io.hub import check_downloads
-from jaxrlhf.io.pretrained import Pretrained
-from jaxrlhf.io.prompts import load_prompts, rows_for_step
-from jaxrlhf.ppo.advantages import AdvantageFn, ppo_advantages
+from jaxrlhf.io.prompts import rows_for_step
+from jaxrlhf.ppo.advantages import AdvantageFn, estimate_advantages
 from jaxrlhf.ppo.loss import LossFn, ppo_loss
 from jaxrlhf.ppo.rollout import Rollout, rollout
 from jaxrlhf.ppo.state import PPOState, abstract_state, init_state
-from jaxrlhf.ppo.update import update
+from jaxrlhf.ppo.update import STATIC_ARGUMENTS, update
 from jaxrlhf.rewards.completions import Completions, TrainerState, decode_responses
 from jaxrlhf.rewards.config import PATIENCE
-from jaxrlhf.rewards.scorer import Scorer
-from jaxrlhf.sharding import make_mesh
+from jaxrlhf.sharding import make_mesh, shard_count
 from jaxrlhf.training import report
 from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.hardware import Hardware
 from jaxrlhf.training.loop import Outcome, Say, print_now, run_job
-from jaxrlhf.training.plan import Plan, make_plan
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
+from jaxrlhf.training.setup import Setup
 
-_donating_update = jax.jit(
-    update, static_argnames=("architecture", "config", "loss_fn", "advantage_fn", "optimizer"), donate_argnums=0
-)
+_donating_update = jax.jit(update, static_argnames=STATIC_ARGUMENTS, donate_argnums=0)
 
 
 def train(
     config: RunConfig | ConfigSource,
     *,
     loss_fn: LossFn = ppo_loss,
-    advantage_fn: AdvantageFn = ppo_advantages,
+    advantage_fn: AdvantageFn = estimate_advantages,
     optimizer: optax.GradientTransformation | None = None,
     say: Say = print_now,
 ) -> PPOState:
@@ -53,60 +49,34 @@ def train(
     return run_job(settings, functools.partial(PPOJob, settings, custom), say)
 
 
-class Setup:
-    """The models, the prompts and the rewards, opened and checked against each other."""
-
-    def __init__(self, config: RunConfig, record: Record) -> None:
-        self.model = record.open_model(config.model, **config.model_options())
-        if self.model.architecture.labels:
-            raise InputError(f"{config.model} is a classifier, and `model` must be a causal language model")
-        self.dataset = load_prompts(config.data, self.model, config.sampling.max_new_tokens)
-        open_model = functools.partial(record.open_model, fused_attention=config.fused_attention)
-        self.scorer = Scorer(config.rewards, self.dataset, config.sampling.max_new_tokens, open_model)
-        self.critic = open_model(config.critic.model) if config.critic.model else None
-        if self.critic:
-            _check_critic(self.critic, self.model, self.dataset.width + config.sampling.max_new_tokens)
-        self.reward_models = [part.model for part in self.scorer.classifiers]
-
-    def plan(self, config: RunConfig, hardware: Hardware) -> Plan:
-        return make_plan(config, self.model, self.critic, self.reward_models, self.dataset.width, hardware)
-
-
-def _check_critic(critic: Pretrained, policy: Pretrained, tokens: int) -> None:
-    shape, name = critic.architecture, critic.source.name
-    if not shape.causal or len(shape.labels) != 1:
-        raise InputError(f"critic.model: {name} must be a decoder with a score head of one output")
-    usable = {token: index for token, index in critic.tokenizer.get_vocab().items() if index < shape.vocab_size}
-    if not policy.tokenizer.get_vocab().items() <= usable.items():
-        raise InputError(f"critic.model: {name} must have the policy's tokenizer, since it reads the policy's ids")
-    if tokens > shape.context:
-        raise InputError(
-            f"critic.model: prompt and response need {tokens} tokens, and {name} has a context of {shape.context}"
-        )
-
-
 class PPOJob(Setup):
     def __init__(self, config: RunConfig, custom: dict[str, Any], record: Record, say: Say) -> None:
         super().__init__(config, record)
         self.config = self.plan(config, Hardware.here()).config
         self.mesh, self.custom, self.say = make_mesh(**self.config.mesh.model_dump()), custom, say
         check_downloads(model.source for model in (self.model, self.critic, *self.reward_models) if model)
-        if self.dataset.dropped:
-            say(f"Left out {self.dataset.dropped} prompt(s) that are too long; {len(self.dataset.table)} remain.")
+        self.evaluator = self.evaluator and dataclasses.replace(self.evaluator, config=self.config)
+        for dataset in (self.dataset, *([self.evaluator.dataset] if self.evaluator else [])):
+            if dataset.dropped:
+                say(f"Left out {dataset.dropped} prompt(s) of {dataset.table.name} that are too long.")
 
     def identity(self) -> dict[str, Any]:
         """Files count by their content, so they may move; functions by their name, so they may be mended."""
         settings = self.config.fixed_settings()
         free = dict.fromkeys(("model", "revision", "function", "jax_function", *PATIENCE))
         rewards = {str(index): dumped | free for index, dumped in enumerate(settings["rewards"])}
-        return settings | {
-            "model": self.model.fingerprint(),
-            "data": self.dataset.table.fingerprint(),
-            "critic": settings["critic"] | {"model": self.critic and self.critic.fingerprint()},
-            "lora": settings["lora"] and str(settings["lora"] | {"merge": None}),
-            "rewards": {"names": list(self.scorer.rewards), **rewards},
-            "reward model": {part.name: part.model.fingerprint() for part in self.scorer.classifiers},
-        }
+        return (
+            {"kind": "train"}
+            | settings
+            | {
+                "model": self.model.fingerprint(),
+                "data": self.dataset.table.fingerprint(),
+                "critic": settings["critic"] | {"model": self.critic and self.critic.fingerprint()},
+                "pretraining": self.pretraining and self.pretraining.fingerprint,
+                "rewards": {"names": list(self.scorer.rewards), **rewards},
+                "reward model": {part.name: part.model.fingerprint() for part in self.scorer.classifiers},
+            }
+        )
 
     def abstract_state(self) -> PPOState:
         critic, optimizer = self.critic.architecture if self.critic else None, self.custom["optimizer"]
@@ -132,7 +102,7 @@ class PPOJob(Setup):
         config, size = self.config, len(self.dataset.table)
         rows = rows_for_step(size, config.seed, step - 1, config.batch.prompts)
         experience = rollout(state, self.dataset.batch(rows), self.model.architecture, config.ppo)
-        progress = TrainerState(step - 1, config.steps, (step - 1) * len(rows) / size)
+        progress = self._progress(step - 1)
         return experience, decode_responses(experience.prompts, experience.responses, self.dataset, rows, progress)
 
     def step(self, state: PPOState, step: int) -> Outcome:
@@ -150,6 +120,7 @@ class PPOJob(Setup):
             )
         scores = self.scorer(batch, experience)
         samples = report.sample_records(batch, scores, self.config.logging.samples)
+        text = self.pretraining and self.pretraining.batches(self.config, step, shard_count("batch", self.mesh))
         scored = time.perf_counter()
         state, on_device = _donating_update(
             state,
@@ -158,6 +129,7 @@ class PPOJob(Setup):
             self.model.architecture,
             self.config.ppo,
             scored=scores.scored,
+            pretraining=text,
             **self.custom,
         )
         metrics = {name: x.item() for name, x in jax.device_get(on_device).items()}
@@ -165,11 +137,20 @@ class PPOJob(Setup):
         metrics |= {name: x for name, x in scores.metrics.items() if name not in (*metrics, "step")}
         return Outcome(state, metrics | {f"time/{name}": seconds for name, seconds in times.items()}, samples)
 
+    def _progress(self, done: int) -> TrainerState:
+        return TrainerState(done, self.config.steps, done * self.config.batch.prompts / len(self.dataset.table))
+
+    def evaluate(self, state: PPOState) -> tuple[dict[str, Any], float] | None:
+        if not self.evaluator:
+            return None
+        metrics = self.evaluator(state, self._progress(int(state.step))).means()
+        return metrics, metrics["score"]
+
     def describe(self, metrics: dict[str, Any]) -> str:
         return report.progress_line(metrics)
 
     def finish(self, state: PPOState) -> None:
         self.say(report.sample_lines("After training:", self.respond(state, step=1)[1]))
 
-    def export(self, state: PPOState) -> str:
-        return export_result(self.config.output_dir, self.model, state.reference, state.policy, self.config.lora)
+    def export(self, state: PPOState, folder: str) -> str:
+        return export_result(folder, self.model, state.reference, state.policy, self.config.lora)

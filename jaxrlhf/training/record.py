@@ -16,7 +16,7 @@ from jaxrlhf.io.pretrained import Pretrained, open_pretrained
 
 FORMAT_VERSION = 1
 FILE = "run.json"
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "model", "adapter")
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "model", "adapter", "best")
 
 
 class Record(pydantic.BaseModel):

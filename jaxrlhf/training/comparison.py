@@ -1,0 +1,105 @@
+"""`jaxrlhf eval`: two models side by side on a run's held-out prompts."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.stats
+
+from jaxrlhf import hosts
+from jaxrlhf.errors import InputError
+from jaxrlhf.io.pretrained import Pretrained
+from jaxrlhf.ppo.state import frozen_state
+from jaxrlhf.rewards.completions import TrainerState
+from jaxrlhf.sharding import make_mesh
+from jaxrlhf.training.config import RunConfig
+from jaxrlhf.training.evaluation import Answers
+from jaxrlhf.training.reading import ConfigSource, read_config
+from jaxrlhf.training.record import Record, read_record
+from jaxrlhf.training.setup import Setup
+
+_SIDES = ("model", "baseline")
+
+
+def evaluate(
+    config: RunConfig | ConfigSource, model: str | Path | None = None, baseline: str | Path | None = None
+) -> dict[str, Any]:
+    """Compares `model`, by default the run's result, with `baseline`, by default the model that it started from.
+
+    Both answer the config's held-out prompts with its `eval.sampling`, and its `rewards` score them.
+    """
+    hosts.connect()
+    config = read_config(RunConfig, config).resolved()
+    if not config.eval.data and not config.eval.holdout:
+        raise InputError("there are no held-out prompts: set eval.data.path, or eval.holdout as in the run")
+    with hosts.together():
+        record = (
+            read_record(config.output_dir) if (Path(config.output_dir) / "run.json").exists() else None
+        ) or Record()
+        own = {"revision": None, "tokenizer": None}
+        names = [
+            {"model": str(model or f"{config.output_dir}/model"), **own},
+            {"model": str(baseline), **own} if baseline else {},
+        ]
+        # Weights are loaded whole, merged or not; a critic and pretraining text have no part here.
+        plain = {"lora": None, "pretraining": None, "critic": config.critic.model_copy(update={"model": None})}
+        setups = [Setup(config.model_copy(update=plain | name), record) for name in names]
+        evaluators = [dataclasses.replace(x.evaluator, scorer=setups[0].scorer) for x in setups if x.evaluator]
+        if list(evaluators[0].dataset.table.numbers) != list(evaluators[1].dataset.table.numbers):
+            raise InputError("the two models' tokenizers drop different prompts as too long; raise the limit")
+        mesh = make_mesh(**config.mesh.model_dump())
+        setups[0].scorer.load(mesh, config.ppo)
+        weights = [setup.model.load_params(mesh, config.dtype) for setup in setups]
+    comparable = _same_outputs(setups[0].model, setups[1].model)
+    answers = [
+        evaluator(
+            frozen_state(params, weights[1] if comparable else params, config.seed),
+            TrainerState(config.steps, config.steps, 0),
+        )
+        for evaluator, params in zip(evaluators, weights, strict=True)
+    ]
+    sides = {
+        side: {"name": setup.model.source.name, **x.means()}
+        for side, setup, x in zip(_SIDES, setups, answers, strict=True)
+    }
+    if not comparable:
+        sides["model"]["kl"] = math.nan
+    samples = zip(evaluators[0].dataset.prompts, answers[0].texts, answers[1].texts, strict=True)
+    return sides | paired(*answers) | {"samples": [dict(zip(("prompt", *_SIDES), row, strict=True)) for row in samples]}
+
+
+def _same_outputs(first: Pretrained, second: Pretrained) -> bool:
+    """Whether one's weights can serve as the other's reference."""
+    shapes = [dataclasses.replace(model.architecture, stop_ids=()) for model in (first, second)]
+    return shapes[0] == shapes[1] and first.tokenizer.get_vocab() == second.tokenizer.get_vocab()
+
+
+def paired(model: Answers, baseline: Answers) -> dict[str, Any]:
+    """Over the prompts that both have a score for. A tie is half a win. The intervals are Wilson's and Student's."""
+    gains = (model.score - baseline.score)[~np.isnan(model.score - baseline.score)]
+    count = len(gains)
+    if count < 2:
+        raise InputError(f"a comparison needs two prompts that both models have a score for, and there are {count}")
+    rate, z = float((np.sign(gains).mean() + 1) / 2), scipy.stats.norm.ppf(0.975)
+    centre, reach = rate + z**2 / (2 * count), z * math.sqrt(rate * (1 - rate) / count + z**2 / (4 * count**2))
+    margin = scipy.stats.t.ppf(0.975, count - 1) * scipy.stats.sem(gains)
+    return {
+        "prompts": count,
+        "ties": int((gains == 0).sum()),
+        "win_rate": rate,
+        "win_rate_interval": [float((centre + sign * reach) / (1 + z**2 / count)) for sign in (-1, 1)],
+        "score_gain": float(gains.mean()),
+        "score_gain_interval": [float(gains.mean() + sign * margin) for sign in (-1, 1)],
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = [*(f"{side}: {result[side]['name']}" for side in _SIDES), f"{'':32}{'model':>10}{'baseline':>10}"]
+    for name in [name for name in result["model"] if name != "name"]:
+        lines.append(f"{name:<32}" + "".join(f"{result[side][name]:10.3f}" for side in _SIDES))
+    for name, figure in (("win_rate", "{:.1%}"), ("score_gain", "{:+.3f}")):
+        value, low, high = map(figure.format, (result[name], *result[f"{name}_interval"]))
+        lines.append(f"{name.replace('_', ' ')}: {value} (95% interval {low} to {high})")
+    return "\n".join([*lines, f"over {result['prompts']} prompts, with {result['ties']} tie(s)"])

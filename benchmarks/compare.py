@@ -1,4 +1,4 @@
-"""Times TRL and jaxrlhf in turn on the same files, each in a process of its own, and prints a table."""
+"""Times a peer and jaxrlhf in turn on the same files, each in a process of its own, and prints a table."""
 
 import argparse
 import dataclasses
@@ -12,27 +12,17 @@ from pathlib import Path
 
 import jax
 
+from benchmarks import peers
 from benchmarks.workloads import SHAPES, WORKLOADS, write_inputs
 
 ROOT = Path(__file__).parents[1]
-TRL = "trl==1.12.0"  # The last release with PPO.
-
-
-def peer_python(*requirements: str) -> Path:
-    """The peer's own environment, made on first use."""
-    folder = ROOT / ".peers" / requirements[0].replace("==", "-")
-    if not (folder / "ready").exists():
-        print(f"Installing {requirements[0]} in {folder}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements], check=True)
-        (folder / "ready").touch()
-    return folder / "bin/python"
 
 
 def measure(python: Path | str, runner: str, job: dict) -> dict:
     path = Path(job["inputs"]) / "job.json"
     path.write_text(json.dumps(job | {"started": time.time()}))
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": _first_gpu(job["device"])}
+    environment["XDG_CACHE_HOME"] = f"{job['inputs']}/cache"  # So that the first run of a workload starts cold.
     command = [python, "-m", f"benchmarks.{runner}", path]
     done = subprocess.run(
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -46,48 +36,90 @@ def _first_gpu(device: str) -> str:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if device == "gpu" else ""
 
 
+COLUMNS = (
+    "Workload",
+    "Library",
+    "Step",
+    "Speed",
+    "Share of the FLOP limit",
+    "Peak memory",
+    "First step",
+    "Second scored",
+)
+
+
 def table_row(workload: str, library: str, result: dict, peer: dict | None) -> str:
-    speed = f"{peer['step'] / result['step']:.2f}x" if peer else ""
-    share = f" ({result['peak_gb'] / peer['peak_gb']:.2f}x)" if peer else ""
-    cells = [f"{result['step']:.2f} s", speed, f"{result['peak_gb']:.1f} GB{share}", f"{result['first_step']:.0f} s"]
+    cells = [
+        f"{result['step']:.2f} s",
+        f"{peer['step'] / result['step']:.2f}x" if peer else "",
+        f"{result['speed/peak_share']:.0%}" if "speed/peak_share" in result else "",
+        f"{result['peak_gb']:.1f} GB" + (f" ({result['peak_gb'] / peer['peak_gb']:.2f}x)" if peer else ""),
+        f"{result['first_step']:.0f} s",
+        f"{result['second_scored']:.0f} s" if result["second_scored"] else "",
+    ]
     return f"| {' | '.join([workload, library, *cells])} |"
+
+
+def compare(name: str, options: argparse.Namespace, python: Path | str | None) -> None:
+    workload = WORKLOADS[name]
+    workload = dataclasses.replace(
+        workload,
+        model=None if options.shape else workload.model,
+        shape=options.shape or workload.shape,
+        prompt_lengths=tuple(options.prompt_tokens or n for n in workload.prompt_lengths) * options.repeat_prompts,
+        new_tokens=options.new_tokens or workload.new_tokens,
+    )
+    runs = {"jaxrlhf": ["critic.kind=separate"] * (workload.algorithm == "ppo")}
+    if options.extra_rows and workload.algorithm == "ppo":
+        runs |= {"jaxrlhf, cache warm": runs["jaxrlhf"]} if name == "deep" else {}
+        runs["jaxrlhf, shared head"] = []
+    with tempfile.TemporaryDirectory() as inputs:
+        write_inputs(Path(inputs), workload)
+        job = dataclasses.asdict(workload) | {"inputs": inputs, "device": options.device, "steps": options.steps}
+        peer = measure(python, peers.PEERS[workload.peer].runner, job) if python else None
+        if peer:
+            print(table_row(name, peers.PEERS[workload.peer].title, peer, None), flush=True)
+        for label, overrides in runs.items():
+            result = measure(sys.executable, "run_jaxrlhf", job | {"overrides": overrides + options.set})
+            print(table_row(name, label, result, peer), flush=True)
+            stages = ", ".join(
+                f"{stage} {result[f'time/{stage}']:.2f} s" for stage in ("sampling", "scoring", "update")
+            )
+            print(f"    ({stages})", file=sys.stderr)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["dense"], help=f"any of: {', '.join(WORKLOADS)}")
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="float32 on cpu, bfloat16 on gpu")
-    parser.add_argument("--shape", choices=SHAPES, help="random weights of this shape, with no download")
-    parser.add_argument("--steps", type=int, default=7, help="steps in all, of which two are warm-up")
-    parser.add_argument("--repeat-prompts", type=int, default=1, help="multiplies the batch")
-    parser.add_argument("--new-tokens", type=int, help="tokens in each response")
-    parser.add_argument("--trl-python", help=f"a Python that has {TRL}, instead of installing it under .peers/")
-    parser.add_argument("--no-peer", action="store_true", help="time jaxrlhf alone")
+    add = parser.add_argument
+    add("workloads", nargs="*", default=list(WORKLOADS), help=f"any of: {', '.join(WORKLOADS)}")
+    add("--device", choices=["cpu", "gpu"], default="cpu", help="float32 on cpu, bfloat16 on gpu")
+    add("--shape", choices=SHAPES, help="random weights of this shape, with no download")
+    add("--steps", type=int, default=5, help="steps in all, of which two are warm-up")
+    add("--repeat-prompts", type=int, default=1, help="multiplies the batch")
+    add("--prompt-tokens", type=int, help="tokens in each prompt")
+    add("--new-tokens", type=int, help="tokens in each response")
+    add(
+        "--python",
+        action="append",
+        default=[],
+        metavar="PEER=PATH",
+        help=f"an environment for {', '.join(peers.PEERS)}",
+    )
+    add("--install-only", action="store_true", help="only make the peers' environments, for later use offline")
+    add("--no-peer", action="store_true", help="time jaxrlhf alone")
+    add("--no-extra-rows", dest="extra_rows", action="store_false", help="leave out the shared head and the warm start")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="with --no-peer, a setting to change")
     options = parser.parse_args()
-    if options.steps < 3 or set(options.workloads) - set(WORKLOADS):
-        parser.error(f"give at least 3 steps, and workloads from: {', '.join(WORKLOADS)}")
+    if options.steps < 3 or set(options.workloads) - set(WORKLOADS) or (options.set and not options.no_peer):
+        parser.error(f"give at least 3 steps, workloads from {', '.join(WORKLOADS)}, and --set only with --no-peer")
     jax.config.update("jax_platforms", "cpu")  # This process only writes files, and leaves the GPU to the runners.
-    trl = None if options.no_peer else options.trl_python or peer_python(TRL, "torch==2.13.0", "requests")
-
-    print("| Workload | Library | Step | Speed | Peak memory | First step done after |\n|---|---|---|---|---|---|")
-    for name in options.workloads:
-        workload = WORKLOADS[name]
-        workload = dataclasses.replace(
-            workload,
-            shape=options.shape or workload.shape,
-            prompt_lengths=workload.prompt_lengths * options.repeat_prompts,
-            new_tokens=options.new_tokens or workload.new_tokens,
-        )
-        with tempfile.TemporaryDirectory() as inputs:
-            write_inputs(Path(inputs), workload, random_weights=bool(options.shape))
-            job = {"inputs": inputs, "device": options.device, "steps": options.steps}
-            job |= {"prompts": len(workload.prompt_lengths), "new_tokens": workload.new_tokens}
-            peer = trl and measure(trl, "run_trl", job)
-            if peer:
-                print(table_row(name, "TRL 1.12.0", peer, None), flush=True)
-            for critic, label in (("separate", "jaxrlhf, separate critic"), ("shared", "jaxrlhf, shared head")):
-                result = measure(sys.executable, "run_jaxrlhf", job | {"critic": critic})
-                print(table_row(name, label, result, peer), flush=True)
+    given = dict(text.split("=", 1) for text in options.python)
+    needed = [] if options.no_peer else [WORKLOADS[name].peer for name in options.workloads]
+    pythons = {name: given.get(name) or peers.install(name, options.device) for name in needed}
+    if not options.install_only:
+        print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+        for name in options.workloads:
+            compare(name, options, pythons.get(WORKLOADS[name].peer))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """One job through `jaxrlhf.train`, with default settings but for the work itself."""
 
+import json
+import statistics
 import tempfile
+from pathlib import Path
 
 import jax
 
@@ -23,12 +26,15 @@ with tempfile.TemporaryDirectory() as output_dir:
         "output_dir": output_dir,
         "steps": job["steps"],
         "data": {"path": f"{job['inputs']}/prompts.jsonl"},
-        "rewards": [{"model": f"{job['inputs']}/reward"}],
-        # The peer never ends a response early either.
+        "rewards": [{"model": f"{job['inputs']}/reward"} if job["reward_model"] else {"function": watch.reward}],
+        # No response ends early, so this is never less work than the peer's.
         "sampling": {"max_new_tokens": job["new_tokens"], "min_new_tokens": job["new_tokens"]},
-        "batch": {"prompts": job["prompts"]},
-        "critic": {"kind": job["critic"]},
+        "batch": {"prompts": len(job["prompt_lengths"]), "samples_per_prompt": job["samples_per_prompt"]},
+        "algorithm": {"name": job["algorithm"]},
         "mesh": {"data": 1, "fsdp": 1, "tensor": 1},
     }
-    jaxrlhf.train(settings, say=say)
-watch.finish()
+    jaxrlhf.train(jaxrlhf.load_config(settings, job["overrides"]), say=say)
+    rows = [json.loads(line) for line in Path(output_dir, "metrics.jsonl").read_text().splitlines()[2:]]
+watch.finish(
+    **{name: statistics.median(row[name] for row in rows) for name in rows[0] if name.startswith(("time/", "speed/"))}
+)

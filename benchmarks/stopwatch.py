@@ -15,22 +15,27 @@ class Stopwatch:
     def __init__(self):
         self.path = Path(sys.argv[1])
         self.job = json.loads(self.path.read_text())
-        self.ends, self.peak_bytes = [], 0
+        self.ends, self.scored, self.peak_bytes = [], [], 0
 
     def step_ended(self, device_peak_bytes=None):
         self.ends.append(time.time())
         self.peak_bytes = device_peak_bytes or _peak_resident_bytes()
 
-    def finish(self):
+    def reward(self, completions, **_):
+        self.scored.append(time.time())
+        return [len(text) / 100 for text in completions]
+
+    def finish(self, **more):
         assert len(self.ends) == self.job["steps"], f"{len(self.ends)} steps ran"
         steps = [end - start for start, end in itertools.pairwise(self.ends)]
         result = {
             "step": statistics.median(steps[1:]),  # The first two steps are warm-up.
             "steps": steps,
             "first_step": self.ends[0] - self.job["started"],
+            "second_scored": self.scored[1] - self.job["started"] if self.scored else None,
             "peak_gb": self.peak_bytes / 2**30,
         }
-        self.path.with_suffix(".result").write_text(json.dumps(result))
+        self.path.with_suffix(".result").write_text(json.dumps(result | more))
 
 
 def _peak_resident_bytes():

@@ -32,6 +32,7 @@ SHAPES = {
     "distilgpt2": transformers.GPT2Config(n_layer=6),
     "gpt2": transformers.GPT2Config(),
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
+    "smollm2-135m-untied": _llama(49152, 576, 1536, 30, 9, 3, tied=False),
     "qwen2.5-0.5b": _llama(151936, 896, 4864, 24, 14, 2),
     "qwen2.5-1.5b": _llama(151936, 1536, 8960, 28, 12, 2),
 }
@@ -39,34 +40,50 @@ SHAPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """PPO with a reference and a reward model of the policy's size: one epoch, one minibatch, temperature 1."""
+    """With a reference, one epoch, one minibatch and temperature 1."""
 
-    model: str
+    peer: str
+    model: str | None
+    """None for random weights."""
     shape: str
     prompt_lengths: tuple[int, ...]
+    algorithm: str = "ppo"
+    samples_per_prompt: int = 1
+    reward_model: bool = False
+    """One of the policy's size; otherwise a function."""
     new_tokens: int = 32
 
 
+_RAGGED = (8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128)
 WORKLOADS = {
-    "dense": Workload("distilbert/distilgpt2", "distilgpt2", (32,) * 16),
-    "ragged": Workload(
-        "distilbert/distilgpt2", "distilgpt2", (8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128)
-    ),
+    "dense": Workload("trl-ppo", "distilbert/distilgpt2", "distilgpt2", (32,) * 16, reward_model=True),
+    "ragged": Workload("trl-ppo", "distilbert/distilgpt2", "distilgpt2", _RAGGED, reward_model=True),
+    "deep": Workload("tunix", None, "smollm2-135m-untied", (30,) * 8),
+    "groups": Workload("trl-grpo", "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-135m", (128,) * 2, "grpo", 8),
 }
 
 _WORDS = ("a", "story", "about", "music", "in", "winter")  # One token each, in every tokenizer used here.
 
 
-def write_inputs(folder: Path, workload: Workload, random_weights: bool) -> None:
-    """Writes `policy/`, `reward/` and `prompts.jsonl`, which all libraries then read."""
-    if random_weights:
+def write_inputs(folder: Path, workload: Workload) -> None:
+    """Writes `policy/`, any `reward/` and `prompts.jsonl`, which all libraries then read."""
+    if workload.model is None:
         _write_skeleton(folder / "policy", SHAPES[workload.shape])
         policy = open_pretrained(folder / "policy")
         params = _random_like(param_shapes(policy.architecture))
     else:
         policy, params = jaxrlhf.load_pretrained(workload.model)
     jaxrlhf.save_pretrained(folder / "policy", policy, params)
+    if workload.reward_model:
+        _write_reward_model(folder, policy, params)
 
+    chooser = random.Random(0)
+    prompts = ["".join(f" {word}" for word in chooser.choices(_WORDS, k=n)) for n in workload.prompt_lengths]
+    assert tuple(map(len, policy.tokenizer(prompts).input_ids)) == workload.prompt_lengths
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+
+def _write_reward_model(folder, policy, params):
     config = transformers.AutoConfig.from_pretrained(folder / "policy", num_labels=1)
     config.architectures = [type(config).__name__.replace("Config", "ForSequenceClassification")]
     config.save_pretrained(folder / "reward")
@@ -74,11 +91,6 @@ def write_inputs(folder: Path, workload: Workload, random_weights: bool) -> None
     reward = open_pretrained(folder / "reward")
     score = _random_like(param_shapes(reward.architecture)["score"])
     jaxrlhf.save_pretrained(folder / "reward", reward, {"trunk": params["trunk"], "score": score})
-
-    chooser = random.Random(0)
-    prompts = ["".join(f" {word}" for word in chooser.choices(_WORDS, k=n)) for n in workload.prompt_lengths]
-    assert tuple(map(len, policy.tokenizer(prompts).input_ids)) == workload.prompt_lengths
-    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
 
 def _random_like(shapes):

@@ -50,8 +50,8 @@ from .ppo.state import abstract_state as abstract_state
 from .ppo.state import init_state as init_state
 from .ppo.step import make_ppo_step as make_ppo_step
 from .ppo.update import update as update
-from .sampling import SamplingConfig as SamplingConfig
-from .sampling import sample as sample
+from .sampling.config import SamplingConfig as SamplingConfig
+from .sampling.sample import sample as sample
 from .sharding import make_mesh as make_mesh
 from .supervised import Example as Example
 from .supervised import pack_examples as pack_examples

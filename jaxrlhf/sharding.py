@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, PartitionSpec
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jaxrlhf.errors import InputError
 
@@ -94,24 +94,3 @@ def constrain(tree: PyTree, *axes: str | None, rules: Rules = TRAINING) -> PyTre
     if mesh.empty:
         return tree
     return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, partition(x.shape, axes, mesh, rules)), tree)
-
-
-def microbatch_count(rows: int, row_tokens: int, budget: int) -> int:
-    """The fewest equal parts of `rows` that give each device at most `budget` tokens, or else one row."""
-    local_rows = rows // math.gcd(rows, shard_count("batch"))
-    fitting = (n for n in range(1, local_rows) if local_rows % n == 0 and local_rows // n * row_tokens <= budget)
-    return next(fitting, local_rows)
-
-
-def split_rows(tree: PyTree, count: int) -> PyTree:
-    """[rows, ...] -> [count, rows / count, ...]. Parts take every count-th row, so no row leaves its device."""
-    return constrain(jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), tree), None, "batch")
-
-
-def map_rows(function: Callable[[PyTree], PyTree], tree: PyTree, count: int) -> PyTree:
-    """`function(tree)` for a function that treats rows apart, computed in `count` parts to bound its memory."""
-
-    def join(x: Array) -> Array:
-        return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
-
-    return jax.tree.map(join, jax.lax.map(function, split_rows(tree, count)))

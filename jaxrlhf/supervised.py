@@ -19,13 +19,14 @@ from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import Classifier, head_input
 from jaxrlhf.models.layout import Inputs, place
 from jaxrlhf.models.lora import adapt, init_adapters
+from jaxrlhf.models.packing import put, take
 from jaxrlhf.models.placement import cast_weights, constrain_weights
 from jaxrlhf.models.transformer import run_decoder
 from jaxrlhf.ops.head import token_statistics
 from jaxrlhf.ops.losses import pairwise_loss
 from jaxrlhf.ops.masks import masked
-from jaxrlhf.sampling import SamplingConfig
-from jaxrlhf.sharding import constrain, on_mesh_of
+from jaxrlhf.sampling.config import SamplingConfig
+from jaxrlhf.sharding import constrain, on_mesh_of, shard_count
 
 
 class Example(NamedTuple):
@@ -106,8 +107,12 @@ def next_token_terms(
 ) -> Metrics:
     """-log p(target), over the ids that the tokenizer has."""
     hidden, _ = run_decoder(params, architecture, inputs, remat=config.remat)
-    bans, head = SamplingConfig().bans(architecture), head_input(params, hidden, architecture)
-    return {"loss/total": -token_statistics(head, targets, bans=bans, chunk=config.logit_chunk(len(targets))).logprobs}
+    # Only positions with a target need the head, so each shard's are moved to the front.
+    flat = targets.reshape(math.gcd(len(targets), shard_count("batch")), -1)
+    order, used = jnp.argsort(flat < 0, stable=True), (flat >= 0).sum(-1).max()
+    head, bans = head_input(params, take(hidden, order), architecture), SamplingConfig().bans(architecture)
+    logprobs = token_statistics(head, take(targets, order), bans=bans, chunk=config.logit_tokens, used=used).logprobs
+    return {"loss/total": put(jnp.zeros(targets.shape), order, -logprobs)}
 
 
 def pair_terms(

@@ -9,7 +9,6 @@ import sys
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -28,23 +27,29 @@ def values_and_gradients(function, rule, packed):
     generator = np.random.default_rng(0)
     inputs = [generator.standard_normal((2, heads, TIME, 64), np.float32) for heads in (4, 2, 2)]
     weights = generator.standard_normal(inputs[0].shape, np.float32)
-    segments = np.stack([1 + (np.arange(TIME) > 70), np.arange(TIME) < 150]).astype(np.int32) if packed else None
+    time, rows = np.arange(TIME), np.ones((2, 1), np.int32)
+    segments = np.stack([1 + (time > 70), time < 150]).astype(np.int32) if packed else None
+    branches = rows * (time // 50) if packed == "shared" else None
+    layout = jaxrlhf.Inputs(
+        rows * time, rows * (time if branches is None else time % 50 + 50 * (time >= 50)), segments, branches
+    )
 
     def outputs(*inputs):
-        mixed, backward = jax.vjp(lambda *x: function(*x, segments, rule), *inputs)
+        mixed, backward = jax.vjp(lambda *x: function(*x, layout, rule), *inputs)
         return mixed, backward(weights)
 
     return jax.jit(outputs)(*inputs)
 
 
-def plain(queries, keys, values, segments, rule):
-    return attend(queries, KeyValues(keys, values), jnp.zeros((2, TIME), int), segments, (), rule, fused=False)
+def plain(queries, keys, values, layout, rule):
+    return attend(queries, KeyValues(keys, values), layout, (), rule, fused=False)
 
 
 RULES = [
     (AttentionRule(0.125), False),
     (AttentionRule(0.2, window=50, softcap=2.0), True),
     (AttentionRule(0.125, causal=False), True),
+    (AttentionRule(0.125, window=80), "shared"),
 ]
 
 
@@ -75,25 +80,28 @@ def test_xla_takes_what_the_kernels_do_not():
     assert {chosen("gpu", size=256), chosen("gpu", softcap=50.0)} == {None}
 
 
-def lower_llama(folder, mesh, platform):
+def lower_llama(folder, mesh, platform, siblings=1):
     architecture = jaxrlhf.open_pretrained(folder).architecture
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         config = jaxrlhf.PPOConfig(
-            sampling={"max_new_tokens": 512}, batch={"prompts": 256, "minibatches": 2}
+            sampling={"max_new_tokens": 512}, batch={"prompts": 256 // siblings, "samples_per_prompt": siblings}
         ).resolved()
     assert config.dtype == "bfloat16" and config.remat
     step = jaxrlhf.make_ppo_step(architecture, config, lambda rollout: rollout.finished * 1.0)
-    prompts = jaxrlhf.Sequences(jax.ShapeDtypeStruct((256, 512), "int32"), jax.ShapeDtypeStruct((256,), "int32"))
+    prompts = jaxrlhf.Sequences(
+        jax.ShapeDtypeStruct((256 // siblings, 512), "int32"), jax.ShapeDtypeStruct((256 // siblings,), "int32")
+    )
     calls = [jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmhaSoftmax{end}") for end in ("", "Backward")]
     export = jax.export.export(step, platforms=[platform], disabled_checks=calls)
     exported = export(jaxrlhf.abstract_state(architecture, config, mesh), prompts)
     text = exported.mlir_module()
-    assert exported.nr_devices == 64 and "x1023x1023xf32>" not in text
+    assert exported.nr_devices == 64 and not re.search(r"x(\d{4})x\1xf32>", text.replace("4096x4096", ""))
     return text
 
 
-def test_the_step_of_llama_3_8b_lowers_for_64_tpus(tmp_path):
-    text = lower_llama(write_shape(tmp_path, LLAMA_8B), abstract_mesh((2, 8, 4), "tpu", "TPU v6 lite"), "tpu")
+@pytest.mark.parametrize("siblings", [1, 4])
+def test_the_step_of_llama_3_8b_lowers_for_64_tpus(tmp_path, siblings):
+    text = lower_llama(write_shape(tmp_path, LLAMA_8B), abstract_mesh((2, 8, 4), "tpu", "TPU v6 lite"), "tpu", siblings)
     assert all(f"splash_mha_{kernel}" in text for kernel in ("fwd", "dq", "dkv"))
 
 

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose
 
 from jaxrlhf import Classifier, InputError, Inputs, LanguageModel, Sequences
 from jaxrlhf.models.attention import Prefix
-from jaxrlhf.models.layout import join, pack
+from jaxrlhf.models.layout import align_to_response, pack
+from jaxrlhf.models.packing import PassShape, fill_from_passes, pack_passes, take
 from jaxrlhf.models.transformer import Decoder
 from tests import tiny
 
@@ -54,11 +55,47 @@ def test_siblings_share_a_prefix_differentiably(architecture):
 
 
 def test_masks_come_from_lengths_when_pad_is_eos():
-    inputs = join(
-        Sequences(jnp.array([[5, 2, 6, 2]]), jnp.array([3])), Sequences(jnp.array([[7, 2, 2, 2]]), jnp.array([2]))
+    prompts, responses = (
+        Sequences(jnp.array([[5, 2, 6, 2]]), jnp.array([3])),
+        Sequences(jnp.array([[7, 2, 2, 2]]), jnp.array([2])),
     )
-    assert inputs.tokens[0, :4].tolist() == [5, 2, 6, 7]
-    assert inputs.positions[0, :4].tolist() == [0, 1, 2, 3]
+    passes, _ = pack_passes(prompts, responses, jnp.array([True]), PassShape(1, 1, 8, shared=False))
+    assert passes.inputs.tokens[0, 0, :5].tolist() == [5, 2, 6, 7, 2]
+    assert passes.inputs.positions[0, 0, :5].tolist() == [0, 1, 2, 3, 4]
+    assert passes.inputs.segments[0, 0].tolist() == [1] * 5 + [0] * 3
+    assert (passes.sources[0, 0, :3].tolist(), passes.predictors[0, 0, :2].tolist()) == ([0, 1, -1], [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("shape", "most"), [(PassShape(1, 2, 17, shared=True), 3), (PassShape(2, 3, 11, shared=False), 2)]
+)
+def test_packed_passes_give_each_response_token_the_state_of_a_plain_pass(shape, most):
+    params, generator = tiny.params(WINDOWED)["trunk"], np.random.default_rng(0)
+
+    @jax.jit
+    def both_ways(prompts, responses, needed, whole):
+        def states(part):
+            return part.sources, take(Decoder(WINDOWED).apply({"params": params}, part.inputs)[0], part.predictors)
+
+        passes, count = pack_passes(prompts, responses, needed, shape)
+        plain = align_to_response(
+            Decoder(WINDOWED).apply({"params": params}, Inputs.from_sequences(whole))[0], prompts.lengths, 6
+        )
+        return fill_from_passes(states, passes, count, (12, 6)), plain, count
+
+    counts = []
+    for _ in range(20):
+        # Prompts are drawn from two ids, so that some differ only in their length or in one token.
+        prompts = [row for _ in range(3) for row in [generator.integers(2, size=generator.integers(1, 6)).tolist()] * 4]
+        responses = [generator.integers(tiny.VOCAB, size=generator.integers(1, 7)).tolist() for _ in prompts]
+        needed, lengths = generator.random(12) < 0.9, np.array([len(row) for row in responses])
+        whole = Sequences.from_lists([a + b for a, b in zip(prompts, responses, strict=True)], 11)
+        packed, plain, count = both_ways(
+            Sequences.from_lists(prompts, 5), Sequences.from_lists(responses, 6), needed, whole
+        )
+        assert_allclose(packed, plain * ((np.arange(6) < lengths[:, None]) & needed[:, None])[..., None], atol=1e-4)
+        counts.append(count)
+    assert min(counts) < max(counts) <= most
 
 
 @pytest.mark.parametrize("rows", [[[1], []], [[1, 2, 3]]])

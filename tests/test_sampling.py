@@ -68,6 +68,31 @@ def test_sharing_a_prompt_and_splitting_the_prefill_change_nothing():
     chex.assert_trees_all_close(apart, draw(config, samples_per_prompt=8), atol=1e-4)
 
 
+@pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 2, 1), (1, 8, 1)])
+def test_decoding_in_stages_gives_what_one_loop_gives(mesh):
+    architecture = dataclasses.replace(tiny.LLAMA, context=200, layers=1)
+    params = jaxrlhf.init_state(
+        tiny.params(architecture, scale=0.2), architecture, tiny.config(), mesh=jaxrlhf.make_mesh(*mesh)
+    ).policy
+    plain, staged = (
+        jaxrlhf.sample(
+            params,
+            Sequences.from_lists(tiny.PROMPTS[:4]),
+            KEY,
+            architecture,
+            SamplingConfig(max_new_tokens=size, min_new_tokens=40),
+            samples_per_prompt=8,
+        )
+        for size in (127, 128)
+    )
+    lengths = np.sort(staged.responses.lengths)
+    assert 128 // 3 < lengths[24] < lengths[-1] - 10
+    assert [row[:127] for row in staged.responses.to_lists()] == plain.responses.to_lists()
+    assert_allclose(staged.logprobs[:, :127], plain.logprobs, atol=1e-4)
+    if mesh == (1, 1, 1):  # Only a quarter of the rows ran to the end.
+        assert np.asarray(staged.hidden)[:, lengths[-1] - 1].any(-1).sum() == 8
+
+
 def test_a_response_that_would_pass_the_context_is_refused():
     with pytest.raises(jaxrlhf.InputError, match="context of 64"):
         draw(SamplingConfig(max_new_tokens=60))

@@ -14,6 +14,7 @@ import jaxrlhf
 from jaxrlhf import Sequences
 from jaxrlhf.learning.optimizer import apply_if, learning_rate_schedule, make_optimizer
 from jaxrlhf.ppo.advantages import make_targets, scores_by_token
+from jaxrlhf.ppo.forward import shape_for
 from tests import tiny
 
 SGD = optax.sgd(1.0)
@@ -79,6 +80,15 @@ def test_microbatches_chunks_remat_and_wider_padding_change_nothing():
 
     split = tiny.config(compute={"microbatch_tokens": 30, "logit_tokens": 8, "remat": True})
     chex.assert_trees_all_close(descend(CONFIG), descend(split, change=widen), atol=1e-5)
+
+
+def test_sharing_a_prompt_among_its_samples_changes_nothing():
+    def siblings(rollout):
+        return rollout.replace(prompts=jax.tree.map(lambda x: jnp.repeat(x[2:4], 4, 0), rollout.prompts))
+
+    shared = tiny.config(batch={"prompts": 2, "samples_per_prompt": 4})
+    assert shape_for(tiny.GPT2, shared, 8, 5, 6).shared
+    chex.assert_trees_all_close(descend(CONFIG, change=siblings)[0], descend(shared, change=siblings)[0], atol=1e-5)
 
 
 def test_the_mean_is_over_tokens_and_not_over_microbatches():

@@ -58,10 +58,13 @@ class Dataset:
     def prompts(self) -> list[Prompt]:
         return self.table.columns["prompt"]
 
-    def batch(self, rows: Sequence[int]) -> Sequences:
-        """Each host tokenises its share of `rows`, and gets all of them."""
-        own = [rows[index] for index in hosts.own_share(len(rows))]
-        ids = hosts.concatenate(_encode(self.table, own, self.model))
+    def encode_share(self, rows: Sequence[int]) -> list[list[int]]:
+        """The ids of this host's share of `rows`."""
+        return _encode(self.table, [rows[index] for index in hosts.own_share(len(rows))], self.model)
+
+    def batch(self, rows: Sequence[int], encoded_share: list[list[int]] | None = None) -> Sequences:
+        """Each host tokenises its share of `rows`, unless it has done so already, and gets all of them."""
+        ids = hosts.concatenate(encoded_share or self.encode_share(rows))
         # A prompt that was not measured may need more tokens than all that were, at the price of a compilation.
         return Sequences.from_lists(ids, max(self.width, *map(len, ids)))
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from jaxrlhf.models.lora import LoRAConfig
 from jaxrlhf.settings import Settings
-from jaxrlhf.sharding import platform, shard_count
+from jaxrlhf.sharding import platform
 
 
 class OptimizerConfig(Settings):
@@ -47,7 +47,7 @@ class ComputeConfig(Settings):
     microbatch_tokens: int | None = Field(None, ge=1)
     """Tokens per device in one pass, or one row if that is more: by default 512 on CPU, else 4,096."""
     logit_tokens: int | None = Field(None, ge=1)
-    """Tokens per device whose logits exist at once (at least one a row): by default 256 on CPU, else 1,024."""
+    """Tokens per device whose logits exist at once: by default 128 on CPU, else 1,024."""
     remat: bool | None = None
     """Recompute each layer in the backward pass. A run does so if memory needs it; a bare step, on accelerators."""
     recompute_logprobs: bool = False
@@ -69,15 +69,11 @@ class LearningConfig(Settings):
 
     @property
     def logit_tokens(self) -> int:
-        return self.compute.logit_tokens or (256 if _on_cpu() else 1024)
+        return self.compute.logit_tokens or (128 if _on_cpu() else 1024)
 
     @property
     def remat(self) -> bool:
         return not _on_cpu() if self.compute.remat is None else self.compute.remat
-
-    def logit_chunk(self, rows: int) -> int:
-        """How many positions of a pass's `rows` have their logits at once, on the current mesh."""
-        return max(1, self.logit_tokens * shard_count("batch") // rows)
 
     def resolved(self) -> Self:
         """A copy that spells out the defaults which depend on other settings or on the backend."""

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrlhf.models.kernels import AttentionRule, Heads, Segments, choose_kernel, run_kernel
+from jaxrlhf.models.kernels import AttentionRule, Heads, choose_kernel, run_kernel, visibility
+from jaxrlhf.models.layout import Inputs
 from jaxrlhf.ops.head import matmul_precision
 
 
@@ -31,8 +32,7 @@ class Prefix(NamedTuple):
 def attend(
     queries: Heads,
     own: KeyValues,
-    positions: Int[Array, "batch time"],
-    segments: Segments,
+    inputs: Inputs,
     prefixes: Sequence[Prefix],
     rule: AttentionRule,
     *,
@@ -45,9 +45,9 @@ def attend(
     batch, heads, time, size = queries.shape
     kv_heads = own.keys.shape[1]
     chex.assert_shape([own.keys, own.values], (batch, kv_heads, time, size))
-    chex.assert_shape(positions, (batch, time))
+    chex.assert_shape(inputs.positions, (batch, time))
     if fused and not prefixes and (kernel := choose_kernel(queries, rule)):
-        return run_kernel(kernel, queries, own.keys, own.values, segments, rule)
+        return run_kernel(kernel, queries, own.keys, own.values, inputs, rule)
     precision = matmul_precision(queries.dtype)
 
     def by_source(x: Array, rows: int) -> Array:
@@ -66,18 +66,12 @@ def attend(
         grouped = by_source(weights.astype(values.dtype), len(values))
         return jnp.einsum("rskgtu,rkud->rskgtd", grouped, values, precision=precision).reshape(queries.shape)
 
-    sources = [(prefix.key_values, _visible_prefix(prefix, positions, rule)) for prefix in prefixes]
-    sources.append((own, _visible_own(time, segments, rule)))
+    sources = [(prefix.key_values, _visible_prefix(prefix, inputs.positions, rule)) for prefix in prefixes]
+    sources.append((own, visibility(inputs, rule)))
     scores = [score(source.keys, visible) for source, visible in sources]
     weights = jax.lax.split(jax.nn.softmax(jnp.concatenate(scores, -1)), [part.shape[-1] for part in scores], 3)
     first, *rest = (mix(part, source.values) for part, (source, _) in zip(weights, sources, strict=True))
     return sum(rest, first)
-
-
-def _visible_own(time: int, segments: Segments, rule: AttentionRule) -> Bool[Array, "#batch time time"]:
-    behind = jnp.arange(time)[None, :, None] - jnp.arange(time)
-    visible = ((behind >= 0) | (not rule.causal)) & (behind < (rule.window or time))
-    return visible if segments is None else visible & (segments[:, :, None] == segments[:, None, :])
 
 
 def _visible_prefix(prefix: Prefix, positions: Array, rule: AttentionRule) -> Bool[Array, "batch #time prefix"]:

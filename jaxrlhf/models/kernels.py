@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from jaxrlhf.models.layout import Inputs
 from jaxrlhf.sharding import partition, platform
 
 _TILE = 128
@@ -27,8 +28,20 @@ class AttentionRule:
 
 
 Heads = Float[Array, "batch heads time size"]
-Segments = Int[Array, "batch time"] | None
-Kernel = Callable[[Heads, Heads, Heads, Segments, AttentionRule], Heads]
+Kernel = Callable[[Heads, Heads, Heads, Inputs, AttentionRule], Heads]
+
+
+def visibility(inputs: Inputs, rule: AttentionRule) -> Bool[Array, "#batch time time"]:
+    """Which of the row's own tokens each query sees."""
+    time = inputs.positions.shape[1]
+    visible = jnp.tri(time, dtype=bool)[None] | (not rule.causal)
+    if rule.window:
+        visible &= inputs.positions[:, :, None] - inputs.positions[:, None, :] < rule.window
+    if inputs.segments is not None:
+        visible &= inputs.segments[:, :, None] == inputs.segments[:, None, :]
+    if inputs.branches is not None:
+        visible &= (inputs.branches[:, :, None] == inputs.branches[:, None, :]) | (inputs.branches[:, None, :] == 0)
+    return visible
 
 
 def choose_kernel(queries: Heads, rule: AttentionRule) -> Kernel | None:
@@ -44,62 +57,51 @@ def choose_kernel(queries: Heads, rule: AttentionRule) -> Kernel | None:
 
 
 def run_kernel(
-    kernel: Kernel, queries: Heads, keys: Heads, values: Heads, segments: Segments, rule: AttentionRule
+    kernel: Kernel, queries: Heads, keys: Heads, values: Heads, inputs: Inputs, rule: AttentionRule
 ) -> Heads:
     """Pads time to whole tiles, and gives each device its own rows and heads: XLA cannot partition a kernel."""
     time = queries.shape[2]
     padding = -time % _TILE
-    if segments is None and not rule.causal:
-        segments = jnp.zeros((len(queries), time), jnp.int32)
-    if segments is not None:
-        segments = jnp.pad(segments.astype(jnp.int32), [(0, 0), (0, padding)], constant_values=-1)
+    if inputs.segments is None and not rule.causal:
+        inputs = inputs._replace(segments=jnp.zeros_like(inputs.positions))
+    inputs = jax.tree.map(lambda x: jnp.pad(x.astype(jnp.int32), [(0, 0), (0, padding)], constant_values=-1), inputs)
     padded = [jnp.pad(x, [(0, 0), (0, 0), (0, padding), (0, 0)]) for x in (queries, keys, values)]
 
-    def local(queries: Heads, keys: Heads, values: Heads, segments: Segments) -> Heads:
-        return kernel(queries, keys, values, segments, rule)
+    def local(queries: Heads, keys: Heads, values: Heads, inputs: Inputs) -> Heads:
+        return kernel(queries, keys, values, inputs, rule)
 
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size > 1:
         heads, rows = (partition(keys.shape, axes, mesh) for axes in (("batch", "heads"), ("batch",)))
         local = jax.shard_map(local, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False)
-    return local(padded[0], padded[1], padded[2], segments)[:, :, :time]
+    return local(padded[0], padded[1], padded[2], inputs)[:, :, :time]
 
 
 def splash_attention(
-    queries: Heads, keys: Heads, values: Heads, segments: Segments, rule: AttentionRule, *, interpret: bool = False
+    queries: Heads, keys: Heads, values: Heads, inputs: Inputs, rule: AttentionRule, *, interpret: bool = False
 ) -> Heads:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, heads, time, _ = queries.shape
+    block, queries = math.gcd(time, 4 * _TILE), (queries.astype(jnp.float32) * rule.scale).astype(queries.dtype)
+    sizes = splash.BlockSizes(block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block)
+    make = functools.partial(
+        splash.make_splash_mha_single_device, block_sizes=sizes, attn_logits_soft_cap=rule.softcap, interpret=interpret
+    )
+    if inputs.branches is not None:  # Segment ids cannot express a shared prompt, so each row brings its own mask.
+        return jax.lax.map(lambda row: make(row[0][None])(*row[1:]), (visibility(inputs, rule), queries, keys, values))
     mask: splash.Mask = splash.CausalMask((time, time)) if rule.causal else splash.FullMask((time, time))
     if rule.window:
         mask = splash.LocalMask((time, time), window_size=(rule.window - 1, 0), offset=0)
-    block = math.gcd(time, 4 * _TILE)
-    kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(
-            block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
-        ),
-        attn_logits_soft_cap=rule.softcap,
-        interpret=interpret,
-    )
-    ids = None if segments is None else splash.SegmentIds(segments, segments)
-    return jax.vmap(kernel)((queries.astype(jnp.float32) * rule.scale).astype(queries.dtype), keys, values, ids)
+    ids = None if inputs.segments is None else splash.SegmentIds(inputs.segments, inputs.segments)
+    return jax.vmap(make(splash.MultiHeadMask([mask] * heads)))(queries, keys, values, ids)
 
 
-def cudnn_attention(queries: Heads, keys: Heads, values: Heads, segments: Segments, rule: AttentionRule) -> Heads:
-    time_first = functools.partial(jnp.swapaxes, axis1=1, axis2=2)
-    mixed = jax.nn.dot_product_attention(
-        time_first(queries),
-        time_first(keys),
-        time_first(values),
-        mask=None if segments is None else (segments[:, :, None] == segments[:, None, :])[:, None],
-        scale=rule.scale,
-        is_causal=rule.causal,
-        local_window_size=(rule.window - 1, 0) if rule.window else None,
-        implementation="cudnn",
-    )
-    return time_first(mixed)
+def cudnn_attention(queries: Heads, keys: Heads, values: Heads, inputs: Inputs, rule: AttentionRule) -> Heads:
+    mask = visibility(inputs, rule)[:, None] if inputs.segments is not None or rule.window else None
+    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    return attention(queries, keys, values, mask=mask, scale=rule.scale, is_causal=rule.causal).swapaxes(1, 2)
 
 
 def _ampere_or_later() -> bool:

@@ -114,7 +114,7 @@ class Attention(nn.Module):
             queries, keys = rotate(queries, inputs.positions, rope), rotate(keys, inputs.positions, rope)
         own, scale = KeyValues(keys, values), shape.attention_scale or shape.head_size**-0.5
         rule = AttentionRule(scale, shape.causal, self.kind.window, shape.attention_softcap)
-        mixed = attend(queries, own, inputs.positions, inputs.segments, prefixes, rule, fused=shape.fused_attention)
+        mixed = attend(queries, own, inputs, prefixes, rule, fused=shape.fused_attention)
         output = dense(
             mixed.swapaxes(1, 2).reshape(batch, time, -1), shape.hidden_size, shape.attention_output_bias, "output"
         )

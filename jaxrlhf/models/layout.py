@@ -39,7 +39,9 @@ class Inputs(NamedTuple):
     tokens: Int[Array, "batch time"]
     positions: Int[Array, "batch time"]
     segments: Int[Array, "batch time"] | None
-    """Zero is padding. A decoder needs none for one sequence in each row, which lets kernels skip the mask."""
+    """Zero is padding. A decoder needs none for one sequence in each row."""
+    branches: Int[Array, "batch time"] | None = None
+    """Within a segment, zero is a shared prompt. Tokens of another number see only the prompt and their own branch."""
     types: Int[Array, "batch time"] | None = None
     """For encoders that tell the two texts of a pair apart."""
 
@@ -50,25 +52,27 @@ class Inputs(NamedTuple):
         return cls(masked(sequences.tokens, real), masked(jnp.cumsum(real, -1) - 1, real), real.astype(jnp.int32))
 
 
-def join(prompts: Sequences, responses: Sequences) -> Inputs:
-    """Each response directly after its prompt, less its last token, which predicts nothing."""
-    prompt_width, response_width = prompts.tokens.shape[1], responses.tokens.shape[1]
-    slots, starts = jnp.arange(prompt_width + response_width - 1), prompts.lengths[:, None]
-    sources = jnp.where(slots < starts, slots, slots - starts + prompt_width)
-    tokens = jnp.take_along_axis(jnp.concatenate([prompts.tokens, responses.tokens], 1), sources, 1, mode="clip")
-    return Inputs.from_sequences(Sequences(tokens, prompts.lengths + responses.lengths - 1))._replace(segments=None)
+def predictor_positions(
+    prompt_ends: Int[Array, " batch"], starts: Int[Array, " batch"], width: int
+) -> Int[Array, "batch response"]:
+    """For each response token, where the token before it lies: at the prompt's end for the first, else in the response.
+
+    This is the only shift in PPO. The output there has seen the prompt and the earlier response, but not the token
+    itself, so it is both the token's distribution and its baseline.
+    """
+    steps = jnp.arange(width)
+    return jnp.where(steps == 0, prompt_ends[:, None], starts[:, None] + steps) - 1
 
 
 def align_to_response(outputs: Array, prompt_lengths: Int[Array, " batch"], response_width: int) -> Array:
-    """[batch, time, ...] -> [batch, response, ...]: for each response token, the output one position before it.
+    """[batch, time, ...] -> [batch, response, ...], for rows of a prompt and then its response.
 
-    This is the only shift in PPO. That output has seen the prompt and the earlier response, but not the
-    token itself, so it is both the token's distribution and its baseline.
+    Each response token gets the output one position before it.
     """
     chex.assert_rank(prompt_lengths, 1)
     chex.assert_equal_shape_prefix([outputs, prompt_lengths], 1)
     chex.assert_axis_dimension_gteq(outputs, 1, response_width)
-    index = prompt_lengths[:, None] - 1 + jnp.arange(response_width)
+    index = predictor_positions(prompt_lengths, prompt_lengths, response_width)
     return jnp.take_along_axis(outputs, index.reshape(index.shape + (1,) * (outputs.ndim - 2)), 1)
 
 
@@ -90,4 +94,4 @@ def pack(sequences: Sequence[Sequence[int]], width: int, row_multiple: int = 1) 
     for start, sequence in zip(starts, sequences, strict=True):
         span = slice(start, start + len(sequence))
         tokens[span], positions[span], segments[span] = sequence, np.arange(len(sequence)), start + 1
-    return Inputs._make([*(x.reshape(rows, width) for x in (tokens, positions, segments)), None]), starts
+    return Inputs._make([*(x.reshape(rows, width) for x in (tokens, positions, segments)), None, None]), starts

@@ -1,9 +1,11 @@
 """The one decoder and the one encoder. Both map `Inputs` to hidden states."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 from jaxtyping import Array, Float, PyTree
 
 from jaxrlhf.models.architecture import Architecture, LayerKind
@@ -31,6 +33,12 @@ class DecoderLayer(nn.Module):
         return add_residual(attended, finish(transformed, "mlp")), key_values
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply_layer(layer: DecoderLayer, remat: bool, params: PyTree, *arguments: Any) -> Any:
+    """Jitted, so that a deep model's layers are traced, differentiated and lowered once for each kind."""
+    return (jax.checkpoint(layer.apply) if remat else layer.apply)({"params": params}, *arguments)
+
+
 class Decoder(nn.Module):
     architecture: Architecture
     remat: bool = False
@@ -42,11 +50,16 @@ class Decoder(nn.Module):
     ) -> tuple[Float[Array, "batch time embed"], list[KeyValues]]:
         """The final hidden states, and each layer's keys and values. `prefixes` has an entry for each layer."""
         shape = self.architecture
-        layer = nn.remat(DecoderLayer) if self.remat else DecoderLayer
         x, key_values = embed(inputs, shape), []
         for index in range(shape.layers):
-            kind = shape.pattern[index % len(shape.pattern)]
-            x, own = layer(shape, kind, name=f"layer_{index}")(x, inputs, prefixes[index] if prefixes else ())
+            kind, name = shape.pattern[index % len(shape.pattern)], f"layer_{index}"
+            arguments = (x, inputs, tuple(prefixes[index]) if prefixes else ())
+            if self.is_initializing():
+                x, own = DecoderLayer(shape, kind, name=name)(*arguments)
+            else:
+                x, own = _apply_layer(
+                    DecoderLayer(shape, kind, parent=None), self.remat, self.get_variable("params", name), *arguments
+                )
             key_values.append(own)
         return norm(x, shape, "norm"), key_values
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
+from jaxrlhf.ops.chunks import map_chunks
 from jaxrlhf.ops.kl import exact_kl
 from jaxrlhf.ops.logprobs import entropy, masked_log_softmax
 from jaxrlhf.ops.masks import is_stop
@@ -64,24 +65,27 @@ def token_statistics(
     reference: HeadInput | None = None,
     temperature: float = 1.0,
     bans: Bans = Bans(),
+    steps: Int[Array, "batch response"] | None = None,
     kept_ids: Int[Array, "batch response kept"] | None = None,
     chunk: int,
+    used: Int[Array, ""] | None = None,
 ) -> TokenStatistics:
     """The statistics of `tokens`, where `hidden[b, t]` is the state that predicts `tokens[b, t]`.
 
     Temperature and bans apply to both models. `kept_ids` renormalise the policy alone: a reference cut to the same
     ids would hide the mass that the policy has moved. Logits exist for at most `chunk` positions of the batch at a
-    time, in the backward pass too.
+    time, in the backward pass too. `steps` are the tokens' places in their responses, by default their columns. Chunks
+    past the first `used` columns are skipped.
     """
     chex.assert_rank(tokens, 2)
     for head in filter(None, (policy, reference)):
         chex.assert_shape(head.hidden, (*tokens.shape, head.table.shape[1]))
-    vocab = len(policy.table)
+    vocab, softcap = len(policy.table), policy.softcap
 
-    def of_chunk(inputs: tuple[Any, ...]) -> TokenStatistics:
-        hidden, ref_hidden, tokens, steps, kept = inputs
+    def of_chunk(table: Array, hidden: Array, ref_table: Array | None, extras: tuple[Any, ...]) -> TokenStatistics:
+        ref_hidden, tokens, steps, kept = extras
         allowed = bans.allowed(steps, vocab)
-        logits = policy._replace(hidden=hidden).logits(temperature)
+        logits = HeadInput(hidden, table, softcap).logits(temperature)
         if kept is None:
             logprobs, ids = masked_log_softmax(logits, allowed), jnp.arange(vocab)
         else:
@@ -91,9 +95,9 @@ def token_statistics(
             # A select, since a gather's gradient is a scatter into an array the size of the logits.
             return jnp.where(ids == tokens[..., None], distribution, 0.0).sum(-1)
 
-        if reference is None:
+        if ref_table is None:
             return TokenStatistics(of_token(logprobs), entropy(logprobs), None, None)
-        ref_logprobs = masked_log_softmax(reference._replace(hidden=ref_hidden).logits(temperature), allowed)
+        ref_logprobs = masked_log_softmax(HeadInput(ref_hidden, ref_table, softcap).logits(temperature), allowed)
         if kept is not None:
             ref_logprobs = _columns(ref_logprobs, kept)
         kl = exact_kl(logprobs, ref_logprobs)
@@ -108,8 +112,10 @@ def token_statistics(
         x = jnp.pad(x, [(0, 0), (0, count * width - length), *[(0, 0)] * (x.ndim - 2)])
         return x.reshape(len(x), count, width, *x.shape[2:]).swapaxes(0, 1)
 
-    inputs = (policy.hidden, reference and reference.hidden, tokens, jnp.arange(length)[None], kept_ids)
-    chunks = jax.lax.map(jax.checkpoint(of_chunk) if count > 1 else of_chunk, jax.tree.map(split, inputs))
+    ref_hidden, ref_table = reference[:2] if reference else (None, None)
+    extras = jax.tree.map(split, (ref_hidden, tokens, jnp.arange(length)[None] if steps is None else steps, kept_ids))
+    needed = jnp.asarray(count if used is None else -(-used // width))
+    chunks = map_chunks(of_chunk, jnp.asarray(policy.table), split(policy.hidden), ref_table, extras, needed)
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, -1)[:, :length], chunks)
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from jaxrlhf.errors import InputError
 from jaxrlhf.learning.config import LearningConfig
-from jaxrlhf.sampling import SamplingConfig
+from jaxrlhf.sampling.config import SamplingConfig
 from jaxrlhf.settings import Settings
 
 _PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {

@@ -1,20 +1,20 @@
-"""The passes over given responses that the rollout and the update share."""
+"""The passes over given responses that the rollout and the update share. They work on packed tokens."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import ValueHead
-from jaxrlhf.models.layout import Sequences, align_to_response, join
+from jaxrlhf.models.layout import Sequences
 from jaxrlhf.models.lora import adapt
+from jaxrlhf.models.packing import Pass, PassShape, pack_passes, pass_shape, take
 from jaxrlhf.models.placement import cast_weights
 from jaxrlhf.models.transformer import run_decoder
 from jaxrlhf.ops.head import HeadInput, TokenStatistics, token_statistics
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.state import PPOState
-from jaxrlhf.sharding import constrain, microbatch_count
 
-Hidden = Float[Array, "batch response embed"]
+Hidden = Float[Array, "shards slots embed"]
 
 
 def compute_weights(state: PPOState, config: PPOConfig) -> PyTree:
@@ -25,44 +25,52 @@ def compute_weights(state: PPOState, config: PPOConfig) -> PyTree:
     return weights
 
 
-def count_microbatches(prompts: Sequences, responses: Sequences, config: PPOConfig) -> int:
-    row_tokens = prompts.tokens.shape[1] + responses.tokens.shape[1]
-    return microbatch_count(len(prompts.tokens), row_tokens, config.microbatch_tokens)
+def shape_for(
+    architecture: Architecture, config: PPOConfig, rows: int, prompt_width: int, response_width: int
+) -> PassShape:
+    """For `rows` of a step's responses: a minibatch has only its share of each prompt's samples."""
+    siblings = min(-(-config.batch.samples_per_prompt * rows // config.batch.rows), config.batch.samples_per_prompt)
+    return pass_shape(architecture, rows, prompt_width, response_width, siblings, config.microbatch_tokens)
 
 
-def response_states(
-    params: PyTree, prompts: Sequences, responses: Sequences, architecture: Architecture, config: PPOConfig
-) -> Hidden:
-    """For each response token, the final hidden state that predicts it."""
-    hidden, _ = run_decoder(params, architecture, join(prompts, responses), remat=config.remat)
-    return constrain(align_to_response(hidden, prompts.lengths, responses.tokens.shape[1]), "batch")
+def pack_responses(
+    prompts: Sequences,
+    responses: Sequences,
+    mask: Bool[Array, "batch response"],
+    architecture: Architecture,
+    config: PPOConfig,
+) -> tuple[Pass, Array]:
+    shape = shape_for(architecture, config, len(mask), prompts.tokens.shape[1], mask.shape[1])
+    return pack_passes(prompts, responses, mask.any(-1), shape)
+
+
+def response_states(params: PyTree, part: Pass, architecture: Architecture, config: PPOConfig) -> Hidden:
+    """For each response token of the pass, the final hidden state that predicts it."""
+    hidden, _ = run_decoder(params, architecture, part.inputs, remat=config.remat)
+    return take(hidden, part.predictors)
 
 
 def predict_values(
-    critic: PyTree,
-    state: PPOState,
-    policy_hidden: Hidden,
-    prompts: Sequences,
-    responses: Sequences,
-    architecture: Architecture,
-    config: PPOConfig,
-) -> Float[Array, "batch response"]:
-    """Each token's baseline, which has not seen that token. Of `state` it takes only what is frozen."""
-    shape, hidden = responses.tokens.shape, policy_hidden
+    critic: PyTree, state: PPOState, hidden: Hidden, part: Pass, architecture: Architecture, config: PPOConfig
+) -> Float[Array, "shards slots"]:
+    """Each token's value, which has not seen that token. `hidden` is the policy's; of `state`, only what is frozen."""
     if not critic:
-        return jnp.zeros(shape)
-    if config.critic.per == "prompt":  # The state that predicts the first token has seen the prompt alone.
-        hidden = hidden[:, :1]
-        responses = Sequences(responses.tokens[:, :1], jnp.minimum(responses.lengths, 1))
+        return jnp.zeros(part.sources.shape)
     if config.critic.kind == "separate":
         params = adapt(state.reference, critic, None if state.critic_architecture else config.lora)
-        hidden = response_states(params, prompts, responses, state.critic_architecture or architecture, config)
-    return jnp.broadcast_to(jnp.asarray(ValueHead().apply({"params": critic["head"]}, hidden)), shape)
+        hidden = response_states(params, part, state.critic_architecture or architecture, config)
+    return jnp.asarray(ValueHead().apply({"params": critic["head"]}, hidden))
+
+
+def baselines(values: Float[Array, "batch response"], config: PPOConfig) -> Float[Array, "batch response"]:
+    """The first token's value has seen the prompt alone, so it is a per-prompt critic's for the whole response."""
+    return jnp.broadcast_to(values[:, :1], values.shape) if config.critic.per == "prompt" else values
 
 
 def response_statistics(
     policy: HeadInput,
     reference: HeadInput | None,
+    part: Pass,
     tokens: Array,
     kept_ids: Array | None,
     architecture: Architecture,
@@ -71,10 +79,12 @@ def response_statistics(
     """Log-probs, entropy and KL of the very distribution that `config.sampling` draws from."""
     return token_statistics(
         policy,
-        tokens,
+        take(tokens, part.sources),
         reference=reference,
         temperature=config.sampling.temperature,
         bans=config.sampling.bans(architecture),
-        kept_ids=kept_ids,
-        chunk=config.logit_chunk(len(tokens)),
+        steps=part.sources % tokens.shape[1],
+        kept_ids=None if kept_ids is None else take(kept_ids, part.sources),
+        chunk=config.logit_tokens,
+        used=part.used,
     )

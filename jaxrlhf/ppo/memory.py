@@ -14,7 +14,8 @@ from jaxrlhf.models.lora import init_adapters
 from jaxrlhf.models.placement import weight_shardings
 from jaxrlhf.ops.draw import TOP_P_CAP
 from jaxrlhf.ppo.config import PPOConfig
-from jaxrlhf.sharding import DECODING, TRAINING, Rules, microbatch_count, shard_count
+from jaxrlhf.ppo.forward import shape_for
+from jaxrlhf.sharding import DECODING, TRAINING, Rules, shard_count
 
 
 class Memory(NamedTuple):
@@ -47,18 +48,12 @@ def estimate_memory(
     trained = numbers_per_device([own, critic_trunk], mesh)
 
     response, sampling, shards = config.sampling.max_new_tokens, config.sampling, shard_count("batch", mesh)
-    rows, length, minibatch = (
-        config.batch.rows / shards,
-        prompt_width + response,
-        config.batch.rows // config.batch.minibatches,
-    )
+    rows = config.batch.rows / shards
     with jax.sharding.use_abstract_mesh(mesh):
-        pass_rows = minibatch / shards / microbatch_count(minibatch, length, config.microbatch_tokens)
+        passes = shape_for(shape, config, config.batch.rows // config.batch.minibatches, prompt_width, response)
+    pass_rows, length = passes.rows, passes.width
     vocab = shape.table_size / shard_count("vocab", mesh)
-    table, logits = (
-        vocab * shape.hidden_size,
-        4 * vocab * min(pass_rows * response, max(config.logit_tokens, pass_rows)),
-    )
+    table, logits = vocab * shape.hidden_size, 4 * vocab * min(pass_rows * length, config.logit_tokens)
     cached = prompt_width * config.batch.prompts / math.gcd(config.batch.prompts, shards) + response * rows
     kept_ids = 4 * rows * response * (sampling.top_k or (TOP_P_CAP if sampling.top_p else 0))
 

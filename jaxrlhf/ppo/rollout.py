@@ -13,20 +13,22 @@ from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import head_input
 from jaxrlhf.models.layout import Sequences
 from jaxrlhf.models.lora import adapt
+from jaxrlhf.models.packing import Pass, fill_from_passes, take
 from jaxrlhf.models.placement import cast_weights
 from jaxrlhf.ops.masks import is_stop, last_true, length_mask, masked
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.forward import (
-    Hidden,
+    baselines,
     compute_weights,
-    count_microbatches,
+    pack_responses,
     predict_values,
     response_states,
     response_statistics,
 )
 from jaxrlhf.ppo.state import PPOState
-from jaxrlhf.sampling import check_context, sample
-from jaxrlhf.sharding import DECODING, constrain, map_rows, on_mesh_of
+from jaxrlhf.sampling.decode import Samples
+from jaxrlhf.sampling.sample import check_context, sample
+from jaxrlhf.sharding import DECODING, constrain, on_mesh_of
 
 
 class Rollout(struct.PyTreeNode):
@@ -47,31 +49,48 @@ class Rollout(struct.PyTreeNode):
     """The exact KL(policy || reference) over the vocabulary, at each token."""
     kept_ids: Int[Array, "batch response kept"] | None
     """The ids that top-k and top-p kept, then -1s."""
-    ref_hidden: Hidden | None
+    ref_hidden: Float[Array, "batch response embed"] | None
     """The reference's hidden states, kept only for an exact KL in the loss."""
 
 
 @functools.partial(jax.jit, static_argnames=("architecture", "config"))
 def rollout(state: PPOState, prompts: Sequences, architecture: Architecture, config: PPOConfig) -> Rollout:
     """Samples `batch.samples_per_prompt` responses to each prompt, in consecutive rows, with this step's key."""
-    siblings = config.batch.samples_per_prompt
+    return evaluate_samples(state, prompts, draw_samples(state, prompts, architecture, config), architecture, config)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "config"))
+def draw_samples(state: PPOState, prompts: Sequences, architecture: Architecture, config: PPOConfig) -> Samples:
+    """The first half of `rollout`. A host can score these while the devices run the second."""
     with on_mesh_of(state):
-        samples = sample(
+        return sample(
             cast_weights(adapt(state.reference, state.policy, config.lora), config.dtype, DECODING),
             prompts,
             state.step_keys()[0],
             architecture,
             config.sampling,
-            samples_per_prompt=siblings,
+            samples_per_prompt=config.batch.samples_per_prompt,
             prefill_tokens=config.microbatch_tokens,
         )
-        prompts = jax.tree.map(lambda x: jnp.repeat(x, siblings, 0), prompts)
-        mask = length_mask(samples.responses.lengths, config.sampling.max_new_tokens)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "config"))
+def evaluate_samples(
+    state: PPOState, prompts: Sequences, samples: Samples, architecture: Architecture, config: PPOConfig
+) -> Rollout:
+    """The second half of `rollout`: the reference's and the critic's view."""
+    with on_mesh_of(state):
+        prompts = jax.tree.map(lambda x: jnp.repeat(x, config.batch.samples_per_prompt, 0), prompts)
+        rows = (
+            prompts,
+            samples.responses,
+            length_mask(samples.responses.lengths, samples.logprobs.shape[1]),
+            samples.kept_ids,
+        )
         if config.compute.recompute_logprobs:
-            return _evaluate(state, (prompts, samples.responses, mask, samples.kept_ids, None), architecture, config)
+            return _evaluate(state, *rows, None, architecture, config)
         # The sampler's hidden states stand in for a second pass of the policy.
-        rows = (prompts, samples.responses, mask, samples.kept_ids, samples.hidden)
-        return _evaluate(state, rows, architecture, config).replace(logprobs=samples.logprobs)
+        return _evaluate(state, *rows, samples.hidden, architecture, config).replace(logprobs=samples.logprobs)
 
 
 @functools.partial(jax.jit, static_argnames=("architecture", "config"))
@@ -97,34 +116,41 @@ def rollout_from_tokens(
     real = length_mask(responses.lengths, responses.tokens.shape[1])
     mask = real if mask is None else masked(mask.astype(bool), real)
     with on_mesh_of(state):
-        return _evaluate(state, (prompts, responses, mask, kept_ids, None), architecture, config)
+        return _evaluate(state, prompts, responses, mask, kept_ids, None, architecture, config)
 
 
-_Rows = tuple[Sequences, Sequences, Array, Array | None, Hidden | None]
-
-
-def _evaluate(state: PPOState, rows: _Rows, architecture: Architecture, config: PPOConfig) -> Rollout:
+def _evaluate(
+    state: PPOState,
+    prompts: Sequences,
+    responses: Sequences,
+    mask: Array,
+    kept_ids: Array | None,
+    known_hidden: Array | None,
+    architecture: Architecture,
+    config: PPOConfig,
+) -> Rollout:
     weights = compute_weights(state, config)
     policy, reference = adapt(state.reference, weights["policy"], config.lora), state.reference
 
-    def evaluate(part: _Rows) -> Rollout:
-        prompts, responses, mask, kept_ids, hidden = part
-        if hidden is None:
-            hidden = response_states(policy, prompts, responses, architecture, config)
-        ref_hidden = response_states(reference, prompts, responses, architecture, config)
-        heads = head_input(policy, hidden, architecture), head_input(reference, ref_hidden, architecture)
-        statistics = response_statistics(*heads, responses.tokens, kept_ids, architecture, config)
-        values = predict_values(weights["critic"], state, hidden, prompts, responses, architecture, config)
-        last = last_true(length_mask(responses.lengths, mask.shape[1]))
-        return Rollout(
-            prompts=prompts,
-            responses=responses,
-            finished=(last & is_stop(responses.tokens, architecture.stop_ids)).any(-1),
-            mask=mask,
-            values=masked(values, mask),
-            kept_ids=kept_ids,
-            ref_hidden=ref_hidden if config.kl_estimator == "exact" else None,
-            **{name: masked(x, mask) for name, x in statistics._asdict().items()},
+    def evaluate(part: Pass) -> tuple[Array, dict[str, Array | None]]:
+        hidden = (
+            response_states(policy, part, architecture, config)
+            if known_hidden is None
+            else take(known_hidden, part.sources)
         )
+        ref_hidden = response_states(reference, part, architecture, config)
+        heads = head_input(policy, hidden, architecture), head_input(reference, ref_hidden, architecture)
+        return part.sources, {
+            **response_statistics(*heads, part, responses.tokens, kept_ids, architecture, config)._asdict(),
+            "values": predict_values(weights["critic"], state, hidden, part, architecture, config),
+            "ref_hidden": ref_hidden if config.kl_estimator == "exact" else None,
+        }
 
-    return constrain(map_rows(evaluate, rows, count_microbatches(*rows[:2], config)), "batch")
+    found = fill_from_passes(evaluate, *pack_responses(prompts, responses, mask, architecture, config), mask.shape)
+    found["values"], ref_hidden = baselines(found["values"], config), found.pop("ref_hidden")
+    last = last_true(length_mask(responses.lengths, mask.shape[1]))
+    finished = (last & is_stop(responses.tokens, architecture.stop_ids)).any(-1)
+    found = {name: masked(x, mask) for name, x in found.items()}
+    return constrain(
+        Rollout(prompts, responses, finished, mask, kept_ids=kept_ids, ref_hidden=ref_hidden, **found), "batch"
+    )

@@ -81,7 +81,7 @@ def _minibatch_rows(key: PRNGKeyArray, rows: int, batch: BatchConfig) -> Int[Arr
     order = jnp.tile(jnp.arange(rows), (batch.epochs, 1))
     if batch.minibatches > 1:
         order = jax.random.permutation(key, order, axis=1, independent=True)
-    return order.reshape(batch.updates, -1)
+    return jnp.sort(order.reshape(batch.updates, -1))  # Samples of one prompt stay side by side, to share it.
 
 
 def _apply(

@@ -71,7 +71,8 @@ def decode_responses(
     siblings, share = len(responses.lengths) // len(rows), hosts.own_share(len(rows))
     own = slice(share.start * siblings, share.stop * siblings)
     ids, stop_ids = responses.to_lists()[own], dataset.model.architecture.stop_ids
-    contexts = prompts.to_lists()[own] if isinstance(dataset.prompts[0], str) else [[] for _ in ids]
+    is_text = isinstance(dataset.prompts[0], str)
+    contexts = [row if is_text else [] for row in prompts.to_lists()[share.start : share.stop] for _ in range(siblings)]
     finished = [row[-1] in stop_ids for row in ids]
     # A stop token ends the text and is not part of it, even if the tokenizer does not count it as special.
     bodies = [row[:-1] if done else row for row, done in zip(ids, finished, strict=True)]

@@ -14,7 +14,7 @@ from jaxrlhf.io.tables import TableConfig
 from jaxrlhf.learning.config import LearningConfig
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.rewards.config import RewardConfig
-from jaxrlhf.sampling import SamplingConfig
+from jaxrlhf.sampling.config import SamplingConfig
 from jaxrlhf.settings import Settings
 
 _FREE_ON_RESUME = {
@@ -56,6 +56,8 @@ class CheckpointConfig(Settings):
 class LoggingConfig(Settings):
     samples: int = Field(4, ge=0)
     """Responses of each step to write to `samples.jsonl`."""
+    profile_step: int | None = Field(None, ge=1)
+    """Write a trace of this step to `profile/`, for XProf or Perfetto."""
 
 
 class ModelConfig(Settings):

@@ -16,6 +16,8 @@ from jaxrlhf.models.heads import param_count
 from jaxrlhf.training.config import JobConfig
 from jaxrlhf.training.folder import RunFolder, open_run_folder, reaching
 from jaxrlhf.training.record import Record, read_record
+from jaxrlhf.training.runtime import use_compilation_cache
+from jaxrlhf.training.speed import measure_peak_flops
 from jaxrlhf.training.stopping import StopRequest
 
 Say = Callable[[str], None]
@@ -26,6 +28,9 @@ class Outcome(NamedTuple):
     state: Any
     metrics: dict[str, Any]
     samples: list[dict[str, Any]]
+    tokens: int
+    """Written, or for given text, read."""
+    flops: float
 
 
 class Job(Protocol):
@@ -60,6 +65,7 @@ class Job(Protocol):
 
 def run_job(config: JobConfig, build: Callable[[Record, Say], Job], say: Say) -> Any:
     hosts.connect()
+    use_compilation_cache()
     say = say if hosts.is_first() else lambda _: None
     stop = StopRequest()
     with stop.on_signals(), hosts.together(), _naming_memory_settings():
@@ -94,7 +100,8 @@ def _resume(job: Job, folder: RunFolder) -> Any:
 
 def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say) -> Any:
     config, state, done = job.config, _resume(job, folder), folder.checkpoints.latest
-    devices = f"{jax.tree.leaves(state)[0].sharding.num_devices} {jax.default_backend()} device(s)"
+    count = jax.tree.leaves(state)[0].sharding.num_devices
+    devices, peak = f"{count} {jax.default_backend()} device(s)", count * measure_peak_flops(config.dtype)
     say(f"Resuming after step {done} on {devices}." if done else f"Training on {devices}; the first step compiles.")
     stop.deferred = True
     watch = config.checkpoint.watch_preemption
@@ -103,12 +110,17 @@ def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say) -> Any:
     for step in range(done + 1, config.steps + 1):
         started = time.perf_counter()
         try:
-            with hosts.together():
-                state, metrics, samples = job.step(state, step)
+            with _profiled(config, step), hosts.together():
+                state, metrics, samples, tokens, flops = job.step(state, step)
         except InputError:
             folder.save(step - 1, _saved(state))
             raise
-        metrics["time/step"] = time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        metrics |= {
+            "time/step": seconds,
+            "speed/tokens_per_second": tokens / seconds,
+            "speed/peak_share": flops / seconds / peak,
+        }
         say(f"step {step:>{len(str(config.steps))}}/{config.steps}  {job.describe(metrics)}  {_timing(metrics)}")
         try:
             with hosts.together():
@@ -147,6 +159,14 @@ def _evaluate(job: Job, folder: RunFolder, state: Any, step: int, say: Say) -> d
         job.export(state, f"{job.config.output_dir}/best")
         folder.note_best(step, merit, metrics)
     return {f"eval/{name}": value for name, value in metrics.items()} | {"time/eval": time.perf_counter() - started}
+
+
+def _profiled(config: JobConfig, step: int) -> contextlib.AbstractContextManager[Any]:
+    return (
+        jax.profiler.trace(f"{config.output_dir}/profile")
+        if step == config.logging.profile_step
+        else contextlib.nullcontext()
+    )
 
 
 def _timing(metrics: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """`jaxrlhf train`: the rollout and the update, with rewards on the hosts in between."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -9,12 +10,13 @@ import jax
 import optax
 
 from jaxrlhf import hosts
+from jaxrlhf.errors import InputError
 from jaxrlhf.io.adapters import export_result
 from jaxrlhf.io.hub import check_downloads
 from jaxrlhf.io.prompts import rows_for_step
 from jaxrlhf.ppo.advantages import AdvantageFn, estimate_advantages
 from jaxrlhf.ppo.loss import LossFn, ppo_loss
-from jaxrlhf.ppo.rollout import Rollout, rollout
+from jaxrlhf.ppo.rollout import Rollout, draw_samples, evaluate_samples
 from jaxrlhf.ppo.state import PPOState, abstract_state, init_state
 from jaxrlhf.ppo.update import STATIC_ARGUMENTS, update
 from jaxrlhf.rewards.completions import Completions, TrainerState, decode_responses
@@ -27,6 +29,7 @@ from jaxrlhf.training.loop import Outcome, Say, print_now, run_job
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
 from jaxrlhf.training.setup import Setup
+from jaxrlhf.training.speed import ppo_flops
 
 _donating_update = jax.jit(update, static_argnames=STATIC_ARGUMENTS, donate_argnums=0)
 
@@ -54,6 +57,7 @@ class PPOJob(Setup):
         super().__init__(config, record)
         self.config = self.plan(config, Hardware.here()).config
         self.mesh, self.custom, self.say = make_mesh(**self.config.mesh.model_dump()), custom, say
+        self._encoded: dict[int, list[list[int]]] = {}
         check_downloads(model.source for model in (self.model, self.critic, *self.reward_models) if model)
         self.evaluator = self.evaluator and dataclasses.replace(self.evaluator, config=self.config)
         for dataset in (self.dataset, *([self.evaluator.dataset] if self.evaluator else [])):
@@ -97,45 +101,44 @@ class PPOJob(Setup):
             critic=critic,
         )
 
+    def _rows(self, step: int) -> list[int]:
+        return rows_for_step(len(self.dataset.table), self.config.seed, step - 1, self.config.batch.prompts)
+
     def respond(self, state: PPOState, step: int) -> tuple[Rollout, Completions]:
-        """The policy's responses to the prompts of `step`."""
-        config, size = self.config, len(self.dataset.table)
-        rows = rows_for_step(size, config.seed, step - 1, config.batch.prompts)
-        experience = rollout(state, self.dataset.batch(rows), self.model.architecture, config.ppo)
-        progress = self._progress(step - 1)
-        return experience, decode_responses(experience.prompts, experience.responses, self.dataset, rows, progress)
+        """The responses to the prompts of `step`. It returns while the devices work on the rest of the rollout."""
+        rows, static = self._rows(step), (self.model.architecture, self.config.ppo)
+        prompts = self.dataset.batch(rows, self._encoded.pop(step, None))
+        samples = draw_samples(state, prompts, *static)
+        responses = hosts.fetch(samples.responses)
+        experience = evaluate_samples(state, prompts, samples, *static)
+        return experience, decode_responses(prompts, responses, self.dataset, rows, self._progress(step - 1))
 
     def step(self, state: PPOState, step: int) -> Outcome:
-        started = time.perf_counter()
+        config, architecture, started = self.config, self.model.architecture, time.perf_counter()
         experience, batch = self.respond(state, step)
         sampled = time.perf_counter()
         if step == 1 and batch.rows:
-            self.say(
-                "\n".join(
-                    [
-                        report.sample_lines("Before training:", batch),
-                        *(x.example(batch) for x in self.scorer.classifiers),
-                    ]
-                )
-            )
+            examples = [classifier.example(batch) for classifier in self.scorer.classifiers]
+            self.say("\n".join([report.sample_lines("Before training:", batch), *examples]))
+        text = self.pretraining and self.pretraining.batches(config, step, shard_count("batch", self.mesh))
         scores = self.scorer(batch, experience)
-        samples = report.sample_records(batch, scores, self.config.logging.samples)
-        text = self.pretraining and self.pretraining.batches(self.config, step, shard_count("batch", self.mesh))
+        records = report.sample_records(batch, scores, config.logging.samples)
+        prompts, responses = hosts.fetch((experience.prompts.lengths, experience.responses.lengths))
         scored = time.perf_counter()
-        state, on_device = _donating_update(
-            state,
-            experience,
-            scores.per_token,
-            self.model.architecture,
-            self.config.ppo,
-            scored=scores.scored,
-            pretraining=text,
-            **self.custom,
-        )
+        options = self.custom | {"scored": scores.scored, "pretraining": text}
+        state, on_device = _donating_update(state, experience, scores.per_token, architecture, config.ppo, **options)
+        with contextlib.suppress(InputError):  # While the devices work. The next step raises it, with its state whole.
+            self._encoded = {step + 1: self.dataset.encode_share(self._rows(step + 1))}
         metrics = {name: x.item() for name, x in jax.device_get(on_device).items()}
-        times = {"rollout": sampled - started, "reward": scored - sampled, "update": time.perf_counter() - scored}
+        times = {"sampling": sampled - started, "scoring": scored - sampled, "update": time.perf_counter() - scored}
         metrics |= {name: x for name, x in scores.metrics.items() if name not in (*metrics, "step")}
-        return Outcome(state, metrics | {f"time/{name}": seconds for name, seconds in times.items()}, samples)
+        metrics |= {f"time/{name}": seconds for name, seconds in times.items()}
+        shapes = {
+            "critic": (self.critic or self.model).architecture,
+            "rewards": [x.architecture for x in self.reward_models],
+        }
+        flops = ppo_flops(architecture, config, int(prompts.sum()), int(responses.sum()), **shapes)
+        return Outcome(state, metrics, records, int(responses.sum()), flops)
 
     def _progress(self, done: int) -> TrainerState:
         return TrainerState(done, self.config.steps, done * self.config.batch.prompts / len(self.dataset.table))

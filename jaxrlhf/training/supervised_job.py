@@ -36,6 +36,7 @@ from jaxrlhf.training.holdout import split_rows
 from jaxrlhf.training.loop import Outcome, Say, print_now, run_job
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
+from jaxrlhf.training.speed import head_flops, trunk_flops
 
 _MIN_ROW_TOKENS = 128
 
@@ -147,7 +148,17 @@ class SupervisedJob:
             state, self._pack(examples), self.model.architecture, config.learning, self.centering
         )
         tokens = sum(len(example.tokens) for example in examples)
-        return Outcome(state, {name: x.item() for name, x in jax.device_get(metrics).items()} | {"tokens": tokens}, [])
+        shape, targets = self.model.architecture, sum(int((example.targets >= 0).sum()) for example in examples)
+        flops = (2 if config.lora else 3) * (
+            trunk_flops(shape) * tokens + (not self.pairs) * head_flops(shape) * targets
+        )
+        return Outcome(
+            state,
+            {name: x.item() for name, x in jax.device_get(metrics).items()} | {"tokens": tokens},
+            [],
+            tokens,
+            flops,
+        )
 
     def evaluate(self, state: SupervisedState) -> tuple[dict[str, Any], float] | None:
         size, means, counts = self.config.batch.size, [], []

@@ -7,18 +7,7 @@ import torch
 import transformers
 from trl.experimental import ppo
 
-from benchmarks.stopwatch import Stopwatch
-
-watch = Stopwatch()
-job = watch.job
-on_gpu = job["device"] == "gpu"
-
-
-class Timer(transformers.TrainerCallback):
-    def on_step_end(self, *_, **__):
-        if on_gpu:
-            torch.cuda.synchronize()
-        watch.step_ended(torch.cuda.max_memory_allocated() if on_gpu else None)
+from benchmarks.trl_common import SETTINGS, Timer, job, on_gpu, watch
 
 
 def load(kind, name, trained):
@@ -27,7 +16,6 @@ def load(kind, name, trained):
     return kind.from_pretrained(f"{job['inputs']}/{name}", dtype=dtype)
 
 
-assert torch.cuda.is_available() or not on_gpu, "this PyTorch sees no GPU"
 tokenizer = transformers.AutoTokenizer.from_pretrained(f"{job['inputs']}/policy", padding_side="left")
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 writer, scorer = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
@@ -36,19 +24,12 @@ with tempfile.TemporaryDirectory() as output_dir:
     rows = rows.map(lambda row: {"input_ids": tokenizer(row["prompt"]).input_ids}, remove_columns="prompt")
     settings = ppo.PPOConfig(
         output_dir=output_dir,
-        per_device_train_batch_size=job["prompts"],
-        total_episodes=job["prompts"] * job["steps"],
+        total_episodes=len(rows) * job["steps"],
         num_train_epochs=job["steps"],
         response_length=job["new_tokens"],
-        temperature=1.0,
         num_ppo_epochs=1,
         num_sample_generations=0,
-        use_cpu=not on_gpu,
-        bf16=on_gpu,
-        gradient_checkpointing=False,  # On by default, and slower.
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **SETTINGS,
     )
     ppo.PPOTrainer(
         args=settings,

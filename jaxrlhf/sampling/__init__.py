@@ -1,0 +1,1 @@
+"""Drawing responses: prefill, then the decode loop."""

@@ -19,7 +19,6 @@ def say(line):
         watch.step_ended((jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"))
 
 
-assert jax.default_backend() == job["device"], f"JAX runs on {jax.default_backend()}"
 with tempfile.TemporaryDirectory() as output_dir:
     settings = {
         "model": f"{job['inputs']}/policy",
@@ -35,6 +34,7 @@ with tempfile.TemporaryDirectory() as output_dir:
     }
     jaxrlhf.train(jaxrlhf.load_config(settings, job["overrides"]), say=say)
     rows = [json.loads(line) for line in Path(output_dir, "metrics.jsonl").read_text().splitlines()[2:]]
+assert jax.default_backend() == job["device"], f"JAX runs on {jax.default_backend()}"
 watch.finish(
     **{name: statistics.median(row[name] for row in rows) for name in rows[0] if name.startswith(("time/", "speed/"))}
 )

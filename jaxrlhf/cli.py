@@ -53,8 +53,11 @@ def _add_training_command(name: str, function: str, settings: str, summary: str)
         host_index: HostIndex = None,
     ) -> None:
         with _one_line_errors():
-            jaxrlhf.connect(coordinator, host_count, host_index)
-            from jaxrlhf.hosts import together
+            from jaxrlhf.hosts import connect, together
+            from jaxrlhf.training.runtime import prepare_process
+
+            prepare_process()
+            connect(coordinator, host_count, host_index)
             from jaxrlhf.training.reading import read_config
 
             with together():

@@ -70,7 +70,7 @@ def test_sharing_a_prompt_and_splitting_the_prefill_change_nothing():
 
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 2, 1), (1, 8, 1)])
 def test_decoding_in_stages_gives_what_one_loop_gives(mesh):
-    architecture = dataclasses.replace(tiny.LLAMA, context=200, layers=1)
+    architecture = dataclasses.replace(tiny.LLAMA, context=200, layers=1, stop_ids=(2, 5, 9))
     params = jaxrlhf.init_state(
         tiny.params(architecture, scale=0.2), architecture, tiny.config(), mesh=jaxrlhf.make_mesh(*mesh)
     ).policy

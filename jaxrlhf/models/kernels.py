@@ -89,7 +89,14 @@ def splash_attention(
         splash.make_splash_mha_single_device, block_sizes=sizes, attn_logits_soft_cap=rule.softcap, interpret=interpret
     )
     if inputs.branches is not None:  # Segment ids cannot express a shared prompt, so each row brings its own mask.
-        return jax.lax.map(lambda row: make(row[0][None])(*row[1:]), (visibility(inputs, rule), queries, keys, values))
+
+        def of_row(row: tuple[Array, ...]) -> Array:
+            kernel = make(row[0][None])
+            # Building it turns this flag into an array, which cannot then be tested while tracing.
+            kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
+            return kernel(*row[1:])
+
+        return jax.lax.map(of_row, (visibility(inputs, rule), queries, keys, values))
     mask: splash.Mask = splash.CausalMask((time, time)) if rule.causal else splash.FullMask((time, time))
     if rule.window:
         mask = splash.LocalMask((time, time), window_size=(rule.window - 1, 0), offset=0)

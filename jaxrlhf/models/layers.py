@@ -53,8 +53,27 @@ class RMSNormPlusOne(nn.Module):
         return (nn.RMSNorm(self.epsilon, use_scale=False)(x.astype(jnp.float32)) * scale).astype(x.dtype)
 
 
+@jax.custom_vjp
+def _cpu_product(x: Array, kernel: Array) -> Array:
+    """x kernel. JAX's own gradient transposes the cotangent, and XLA's CPU backend then recomputes it out of order."""
+    return jnp.dot(x, kernel, precision=matmul_precision(x.dtype))
+
+
+def _cpu_product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    (x, kernel), precision = saved, matmul_precision(cotangent.dtype)
+    rows, cotangent = jax.lax.optimization_barrier([y.reshape(-1, y.shape[-1]) for y in (x, cotangent)])
+    of_x = jnp.dot(cotangent, kernel.T, precision=precision).reshape(x.shape)
+    return of_x, jax.lax.dot_general(rows, cotangent, (((0,), (0,)), ((), ())), precision)
+
+
+_cpu_product.defvjp(lambda x, kernel: (_cpu_product(x, kernel), (x, kernel)), _cpu_product_backward)
+
+
 def dense(x: Array, features: int, bias: bool, name: str) -> Array:
-    return Linear(features, bias, precision=matmul_precision(x.dtype), kernel_init=INITIALIZER, name=name)(x)
+    product = (lambda x, kernel, *_, **__: _cpu_product(x, kernel)) if platform() == "cpu" else None
+    return Linear(
+        features, bias, precision=matmul_precision(x.dtype), kernel_init=INITIALIZER, dot_general=product, name=name
+    )(x)
 
 
 def norm(x: Array, architecture: Architecture, name: str) -> Array:

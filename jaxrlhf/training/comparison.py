@@ -18,7 +18,7 @@ from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.evaluation import Answers
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record, read_record
-from jaxrlhf.training.runtime import use_compilation_cache
+from jaxrlhf.training.runtime import prepare_process
 from jaxrlhf.training.setup import Setup
 
 _SIDES = ("model", "baseline")
@@ -31,8 +31,8 @@ def evaluate(
 
     Both answer the config's held-out prompts with its `eval.sampling`, and its `rewards` score them.
     """
+    prepare_process()
     hosts.connect()
-    use_compilation_cache()
     config = read_config(RunConfig, config).resolved()
     if not config.eval.data and not config.eval.holdout:
         raise InputError("there are no held-out prompts: set eval.data.path, or eval.holdout as in the run")

@@ -16,7 +16,7 @@ from jaxrlhf.models.heads import param_count
 from jaxrlhf.training.config import JobConfig
 from jaxrlhf.training.folder import RunFolder, open_run_folder, reaching
 from jaxrlhf.training.record import Record, read_record
-from jaxrlhf.training.runtime import use_compilation_cache
+from jaxrlhf.training.runtime import prepare_process
 from jaxrlhf.training.speed import measure_peak_flops
 from jaxrlhf.training.stopping import StopRequest
 
@@ -64,8 +64,8 @@ class Job(Protocol):
 
 
 def run_job(config: JobConfig, build: Callable[[Record, Say], Job], say: Say) -> Any:
+    prepare_process()
     hosts.connect()
-    use_compilation_cache()
     say = say if hosts.is_first() else lambda _: None
     stop = StopRequest()
     with stop.on_signals(), hosts.together(), _naming_memory_settings():

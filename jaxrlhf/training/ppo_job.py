@@ -3,25 +3,30 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 import time
 from typing import Any
 
 import jax
+import numpy as np
 import optax
+from jax.sharding import NamedSharding
 
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.adapters import export_result
 from jaxrlhf.io.hub import check_downloads
 from jaxrlhf.io.prompts import rows_for_step
+from jaxrlhf.models.layout import Sequences
 from jaxrlhf.ppo.advantages import AdvantageFn, estimate_advantages
 from jaxrlhf.ppo.loss import LossFn, ppo_loss
-from jaxrlhf.ppo.rollout import Rollout, draw_samples, evaluate_samples
+from jaxrlhf.ppo.rollout import Rollout, draw_samples, evaluate_samples, rollout
 from jaxrlhf.ppo.state import PPOState, abstract_state, init_state
 from jaxrlhf.ppo.update import STATIC_ARGUMENTS, update
 from jaxrlhf.rewards.completions import Completions, TrainerState, decode_responses
 from jaxrlhf.rewards.config import PATIENCE
-from jaxrlhf.sharding import make_mesh, shard_count
+from jaxrlhf.sharding import make_mesh, partition, shard_count
+from jaxrlhf.supervised import Packed
 from jaxrlhf.training import report
 from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.hardware import Hardware
@@ -88,6 +93,8 @@ class PPOJob(Setup):
 
     def start(self) -> PPOState:
         config = self.config
+        self._compiling = threading.Thread(target=self._compile_update)
+        self._compiling.start()
         with hosts.together():
             self.scorer.load(self.mesh, config.ppo)
             params = self.model.load_params(self.mesh, config.dtype if config.lora else "float32")
@@ -99,6 +106,26 @@ class PPOJob(Setup):
             seed=config.seed,
             optimizer=self.custom["optimizer"],
             critic=critic,
+        )
+
+    def _compile_update(self) -> None:
+        """The slowest compilation, done beside the loading and the first rollout. The first update finds it cached."""
+        config, architecture, state = self.config.ppo, self.model.architecture, self.abstract_state()
+        size, rows, shape = config.batch.prompts, config.batch.rows, jax.ShapeDtypeStruct
+
+        def by_rows(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return shape(x.shape, x.dtype, sharding=NamedSharding(self.mesh, partition(x.shape, ["batch"], self.mesh)))
+
+        with contextlib.suppress(Exception):  # The first update raises it again, where it can be reported.
+            prompts = Sequences._make([shape((size, self.dataset.width), "int32"), shape((size,), "int32")])
+            experience = jax.tree.map(by_rows, rollout.eval_shape(state, prompts, architecture, config))
+            options = self.custom | {"scored": np.ones(rows, bool), "pretraining": self._pretraining(1)}
+            scores = np.zeros(experience.mask.shape, np.float32)
+            _donating_update.lower(state, experience, scores, architecture, config, **options).compile()
+
+    def _pretraining(self, step: int) -> Packed | None:
+        return (
+            self.pretraining.batches(self.config, step, shard_count("batch", self.mesh)) if self.pretraining else None
         )
 
     def _rows(self, step: int) -> list[int]:
@@ -120,11 +147,12 @@ class PPOJob(Setup):
         if step == 1 and batch.rows:
             examples = [classifier.example(batch) for classifier in self.scorer.classifiers]
             self.say("\n".join([report.sample_lines("Before training:", batch), *examples]))
-        text = self.pretraining and self.pretraining.batches(config, step, shard_count("batch", self.mesh))
+        text = self._pretraining(step)
         scores = self.scorer(batch, experience)
         records = report.sample_records(batch, scores, config.logging.samples)
         prompts, responses = hosts.fetch((experience.prompts.lengths, experience.responses.lengths))
         scored = time.perf_counter()
+        self._compiling.join()
         options = self.custom | {"scored": scores.scored, "pretraining": text}
         state, on_device = _donating_update(state, experience, scores.per_token, architecture, config.ppo, **options)
         with contextlib.suppress(InputError):  # While the devices work. The next step raises it, with its state whole.

@@ -1,10 +1,21 @@
 """Settings of the process that a run depends on for its speed."""
 
+import ctypes
+import importlib.metadata
+import importlib.util
+import platform
+
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
 _CACHE_BYTES = 4 * 2**30
+_MALLOC_SETTINGS = {"M_ARENA_MAX": (-8, 1), "M_MMAP_MAX": (-4, 0), "M_TRIM_THRESHOLD": (-1, -1)}
+
+
+def prepare_process() -> None:
+    keep_freed_memory()
+    use_compilation_cache()
 
 
 def use_compilation_cache() -> None:
@@ -14,3 +25,16 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
         compilation_cache.set_cache_dir(str(platformdirs.user_cache_path("jaxrlhf") / "compiled"))
         compilation_cache.reset_cache()  # If anything has been compiled, JAX has already noted that there is no cache.
+
+
+def keep_freed_memory() -> None:
+    """On the CPU backend, has glibc reuse large blocks instead of returning them to the system.
+
+    XLA allocates its scratch memory anew for every program and large product. Having the system map and zero those
+    pages each time takes a quarter of a step. It must come before JAX starts its threads, so it cannot ask JAX
+    for the backend.
+    """
+    has_plugin = importlib.metadata.entry_points(group="jax_plugins") or importlib.util.find_spec("libtpu")
+    if platform.libc_ver()[0] == "glibc" and (not has_plugin or jax.config.values["jax_platforms"] == "cpu"):
+        for parameter, value in _MALLOC_SETTINGS.values():
+            ctypes.CDLL(None).mallopt(parameter, value)

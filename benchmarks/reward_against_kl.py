@@ -21,7 +21,7 @@ WINDOW = 8
 def curve(name, seed):
     folder = Path(f"runs/reward_against_kl/{name}-{seed}")
     if not (folder / "finished").exists():
-        overrides = [f"algorithm.name={name}", f"seed={seed}", f"output_dir={folder}", *ALGORITHMS[name]]
+        overrides = [f"algorithm.name={name}", f"seed={seed}", "steps=30", f"output_dir={folder}", *ALGORITHMS[name]]
         jaxrlhf.train(jaxrlhf.load_config(ROOT / "configs/sentiment.yaml", overrides), say=lambda _: None)
         for large in ("checkpoints", "model"):
             shutil.rmtree(folder / large)

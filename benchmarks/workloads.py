@@ -30,6 +30,7 @@ def _llama(vocab, hidden, mlp, layers, heads, kv_heads, tied=True):
 SHAPES = {
     "tiny": transformers.GPT2Config(vocab_size=512, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0),
     "distilgpt2": transformers.GPT2Config(n_layer=6),
+    "distilgpt2-150k": transformers.GPT2Config(n_layer=6, vocab_size=150_000),
     "gpt2": transformers.GPT2Config(),
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
     "smollm2-135m-untied": _llama(49152, 576, 1536, 30, 9, 3, tied=False),

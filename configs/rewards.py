@@ -1,7 +1,9 @@
 """The reward function of lora_chat.yaml."""
 
+import re
 
-def brevity(completions, completion_ids):
-    """1 for a reply that ends its sentence, less a little for each token."""
-    ended = [completion[0]["content"].rstrip().endswith((".", "!")) for completion in completions]
-    return [done - len(ids) / 24 for done, ids in zip(ended, completion_ids, strict=True)]
+
+def plain_words(completions):
+    """The share of a reply's words that have at most five letters. A word that is repeated counts once."""
+    replies = [re.findall(r"[a-z]+", completion[0]["content"].lower()) for completion in completions]
+    return [len({word for word in words if len(word) <= 5}) / max(len(words), 8) for words in replies]

@@ -91,7 +91,9 @@ def lower_llama(folder, mesh, platform, siblings=1):
     prompts = jaxrlhf.Sequences(
         jax.ShapeDtypeStruct((256 // siblings, 512), "int32"), jax.ShapeDtypeStruct((256 // siblings,), "int32")
     )
-    calls = [jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmhaSoftmax{end}") for end in ("", "Backward")]
+    calls = [
+        jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmhaScaleBiasSoftmax{end}") for end in ("", "Backward")
+    ]
     export = jax.export.export(step, platforms=[platform], disabled_checks=calls)
     exported = export(jaxrlhf.abstract_state(architecture, config, mesh), prompts)
     text = exported.mlir_module()
@@ -115,7 +117,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 fused_attention_stablehlo.check_cudnn_version = lambda: 91200
 from tests.test_accelerators import lower_llama
 text = lower_llama({str(write_shape(tmp_path, LLAMA_8B))!r}, jaxrlhf.make_mesh(2, 8, 4), "cuda")
-assert "fmhaSoftmax(" in text.replace('"', "") and "fmhaSoftmaxBackward" in text
+assert "fmhaScaleBiasSoftmax(" in text.replace('"', "") and "fmhaScaleBiasSoftmaxBackward" in text
 """
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tiny.ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "64"}

@@ -45,7 +45,8 @@ class ComputeConfig(Settings):
     dtype: Literal["float32", "bfloat16"] | None = None
     """Of activations and frozen weights: by default float32 on CPU, else bfloat16. Trained weights are float32."""
     microbatch_tokens: int | None = Field(None, ge=1)
-    """Tokens per device in one pass, or one row if that is more: by default 512 on CPU, else 4,096."""
+    """Tokens per device in one pass: by default 512 on CPU, else 4,096. A pass always has room for one prompt and
+    response, or for one and a half if samples share a prompt."""
     logit_tokens: int | None = Field(None, ge=1)
     """Tokens per device whose logits exist at once: by default 128 on CPU, else 1,024."""
     remat: bool | None = None

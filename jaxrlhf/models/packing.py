@@ -41,6 +41,7 @@ def pass_shape(
     # In a row of about this width, attention takes as long as a layer's matrices do.
     even = architecture.hidden_size + architecture.mlp_size * (2 + architecture.gated_mlp) / 4
     widths = {n: prompt + n * response for n in range(1, min(siblings, batch // shards) + 1)}
+    budget = max(budget, 3 * (prompt + response) // 2 * (siblings > 1))  # A long prompt gains most from being shared.
     sharing = min(
         (n for n in widths if n == 1 or widths[n] <= budget), key=lambda n: widths[n] / n * (even + widths[n])
     )

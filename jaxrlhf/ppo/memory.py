@@ -75,7 +75,7 @@ def estimate_memory(
             "weights for decoding": copied_for_decoding * size * numbers_per_device(weights, mesh, DECODING),
             "cache": 2 * size * shape.layers * _local(shape.kv_heads, mesh) * shape.head_size * cached,
             "responses": size * rows * response * shape.hidden_size + kept_ids + 12 * rows * vocab,
-            "reference pass": pass_rows * length * max(per_layer) + 4 * logits + gathers * 2 * size * table,
+            "reference pass": pass_rows * length * max(per_layer) + 4 * logits + gathers * 2 * size * table + gathered,
         },
         update={
             "gradients": 4 * trained + gathered,

@@ -13,7 +13,7 @@ test: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/shellcheck -x tpu_scripts/*.sh
+	$(BIN)/shellcheck -x .ci/run */*.sh examples/*/*.sh
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 

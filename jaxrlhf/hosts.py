@@ -39,9 +39,12 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         jax.distributed.initialize(cluster_detection_method="slurm")
     elif importlib.util.find_spec("libtpu"):
-        # JAX asks the metadata server only if it has found TPU chips, and raises ValueError if it finds no cluster.
-        with contextlib.suppress(ValueError):
-            jax.distributed.initialize()
+        try:
+            jax.distributed.initialize()  # JAX asks the metadata server only if it has found TPU chips.
+        except (ValueError, RuntimeError) as error:
+            # There is no cluster, or JAX is in use already, as in a notebook on one TPU VM.
+            if not isinstance(error, ValueError) and "must be called before" not in str(error):
+                raise
 
 
 def is_first() -> bool:

@@ -1,5 +1,6 @@
 """Two real processes on loopback."""
 
+import importlib.util
 import signal
 
 import jax
@@ -97,3 +98,10 @@ def test_only_a_real_cluster_is_looked_for(monkeypatch, environment, expected):
     assert calls == expected
     with pytest.raises(jaxrlhf.InputError, match="together"):
         jaxrlhf.connect("127.0.0.1:1", 2)
+
+
+def test_on_one_tpu_vm_a_notebook_that_has_used_jax_can_still_train(monkeypatch):
+    jax.devices()  # So JAX refuses before it looks for a cluster.
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "libtpu")
+    jaxrlhf.connect()
+    assert not jax.distributed.is_initialized()

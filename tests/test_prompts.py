@@ -84,6 +84,7 @@ SAVED = {
     "lines.json": "\n".join(map(json.dumps, CLEAN)),
     "plain.csv": 'prompt,answer\n"a, ""b""; c",1\n"d\né\u2028",2\n',
     "excel.CSV": '\ufeff;;\r\nPrompt; ANSWER;\r\n"a, ""b""; c";1;\r\n;;\r\n\r\n"d\r\né\u2028";2;\r\n',
+    "spaced.csv": 'sep=,\nanswer, prompt\n1, "a, ""b""; c"\n2, "d\né\u2028"\n',
     "tabs.tsv": 'answer\tprompt\n1\ta, "b"; c\n2\t"d\né\u2028"',
 }
 
@@ -95,7 +96,7 @@ def test_a_file_as_people_save_it_is_the_same_data(load, name):
 
 
 def test_plain_text_parquet_and_datasets(load, tmp_path):
-    text = load("\ufeffa, b\r\n\r\nc", "prompts.txt")
+    text = load("\ufeffa, b \r\n\r\nc", "prompts.txt")
     assert text.prompts == ["a, b", "c"] and text.table.where(1).endswith("line 3")
     rows, folder = [chat("a") | {"n": 1}, chat("b") | {"n": None}], tmp_path / "dataset"
     folder.mkdir()

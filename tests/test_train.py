@@ -59,6 +59,22 @@ def test_resuming_in_a_new_process_at_an_epochs_edge_equals_an_unbroken_run(sett
     chex.assert_trees_all_equal(whole.reference, jaxrlhf.load_pretrained(settings["model"], mesh=tiny.one_device())[1])
 
 
+def test_a_step_can_be_profiled_and_reports_its_speed(settings, tmp_path):
+    train(settings, steps=2, logging={"profile_step": 2})
+    assert len(list(tmp_path.glob("run/profile/**/*.xplane.pb"))) == 1
+    row = tiny.read_jsonl(tmp_path / "run/metrics.jsonl")[-1]
+    assert row["speed/tokens_per_second"] * row["time/step"] == pytest.approx(16 * row["response/length"])
+    assert 0 < sum(row[f"time/{stage}"] for stage in ("sampling", "scoring", "update")) <= row["time/step"]
+
+
+def test_damaged_weights_are_found_before_compiling(settings, tmp_path):
+    folder = tiny.write_model(tmp_path / "damaged", tiny.hf_config("gpt2"))
+    tiny.edit_json(folder / "config.json", n_layer=3)
+    with tiny.compilations() as compiled, pytest.raises(jaxrlhf.InputError, match="h.2.* is missing"):
+        train(settings, model=folder)
+    assert compiled == []
+
+
 def test_a_failing_reward_loses_no_step(settings, tmp_path):
     def flaky(completions, trainer_state):
         return [float("nan") if trainer_state.global_step == fail_at else len(text) for text in completions]
@@ -81,6 +97,7 @@ def test_a_folder_that_is_not_this_runs_is_refused_untouched(settings, tmp_path)
     other_model = tiny.write_model(tmp_path / "other", tiny.hf_config("gpt2", n_layer=1))
     for changes, message in [
         ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"chat_template_arguments": {"bos_token": "a"}}, "chat_template_arguments was {}"),
         ({"data": other_data}, "data was 'sha256"),
         ({"model": other_model}, "model was 'sha256"),
         ({"steps": 1}, "already at step 2"),

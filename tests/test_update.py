@@ -88,6 +88,7 @@ def test_sharing_a_prompt_among_its_samples_changes_nothing():
 
     shared = tiny.config(batch={"prompts": 2, "samples_per_prompt": 4})
     assert shape_for(tiny.GPT2, shared, 8, 5, 6).shared
+    assert shape_for(tiny.GPT2, shared, 8, 1000, 6).width == 1024  # Even a prompt that is longer than a pass.
     chex.assert_trees_all_close(descend(CONFIG, change=siblings)[0], descend(shared, change=siblings)[0], atol=1e-5)
 
 

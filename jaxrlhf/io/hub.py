@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ import huggingface_hub.utils
 from huggingface_hub import errors as hub_errors
 
 from jaxrlhf.errors import InputError, first_line
-from jaxrlhf.io.disk import require_space
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -94,12 +93,6 @@ def locate(name: str | Path | Source, revision: str | None = None) -> Source:
             )
         source = Source(name, Path(snapshot), Path(snapshot).name)
     return source
-
-
-def check_downloads(sources: Iterable[Source]) -> None:
-    """Fails now if weights may not be read, or would not fit the hub's cache."""
-    needed = sum(source.bytes_to_download() for source in set(sources))
-    require_space(huggingface_hub.constants.HF_HUB_CACHE, needed, "the models' weights")
 
 
 class _NoBar(huggingface_hub.utils.tqdm):

@@ -7,15 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import jax.numpy as jnp
 import transformers
 from jax.sharding import Mesh
 from jaxtyping import DTypeLike, PyTree
 
 from jaxrlhf.errors import InputError, first_line
+from jaxrlhf.io.disk import require_space
 from jaxrlhf.io.families import Family, architecture_of, family_of
 from jaxrlhf.io.hub import Source, locate
-from jaxrlhf.io.tensors import read_params
+from jaxrlhf.io.tensors import check_tensors, read_params
 from jaxrlhf.io.text import Codec
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import param_count
@@ -47,10 +49,15 @@ class Pretrained:
             own if self.tokenizer_source is self.source else f"{own} {self.tokenizer_source.fingerprint(weights=False)}"
         )
 
-    def load_params(self, mesh: Mesh | None = None, dtype: DTypeLike = "float32") -> PyTree:
+    def checked_files(self) -> list[Path]:
+        """The weights' files, downloaded if need be."""
         files = self.source.weight_files()
         with _about(self.source):
-            return read_params(files, self.family, self.architecture, mesh or make_mesh(), dtype)
+            check_tensors(files, self.family, self.architecture)
+        return files
+
+    def load_params(self, mesh: Mesh | None = None, dtype: DTypeLike = "float32") -> PyTree:
+        return read_params(self.checked_files(), self.family, self.architecture, mesh or make_mesh(), dtype)
 
 
 def load_pretrained(
@@ -62,6 +69,14 @@ def load_pretrained(
     """
     pretrained = open_pretrained(name, **options)
     return pretrained, pretrained.load_params(mesh, dtype)
+
+
+def fetch_weights(models: Sequence[Pretrained]) -> None:
+    """Fails now if any weights may not be read, would not fit the hub's cache, or do not match their config."""
+    needed = sum(source.bytes_to_download() for source in {model.source for model in models})
+    require_space(huggingface_hub.constants.HF_HUB_CACHE, needed, "the models' weights")
+    for model in models:
+        model.checked_files()
 
 
 def open_pretrained(

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import hashlib
-import io
 import itertools
 import json
 import re
@@ -98,7 +97,7 @@ def _read_file(path: Path, text_column: str) -> Table:
         **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
         **dict.fromkeys((".csv", ".tsv"), _delimited),
         ".json": _json,
-        ".txt": lambda file: ((n, {text_column: line.rstrip("\n")}) for n, line in enumerate(file, 1) if line.strip()),
+        ".txt": lambda file: ((n, {text_column: line.rstrip()}) for n, line in enumerate(file, 1) if line.strip()),
     }
     try:
         if path.suffix.lower() == ".parquet":
@@ -163,12 +162,14 @@ def _delimited(file: TextIO) -> Rows:
     """The separator is the one that the header uses. Column names are taken in lower case."""
     lead = []
     for content in file:
-        lead.append(content)
-        if content.strip(" \t\n,;"):
+        lead.append("\n" if re.fullmatch(r"sep=.\n", content) else content)  # A hint that spreadsheets write.
+        if lead[-1].strip(" \t\n,;"):
             break
-    delimiter = max("\t,;" if file.name.lower().endswith(".tsv") else ",;\t", key="".join(lead[-1:]).count)
+    first = "".join(lead[-1:])
+    delimiter = max("\t,;" if file.name.lower().endswith(".tsv") else ",;\t", key=first.count)
+    spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # Otherwise a leading space is the cell's own.
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(itertools.chain(io.StringIO("".join(lead)), file), delimiter=delimiter, strict=True)
+    reader = csv.reader(itertools.chain(lead, file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header, line = None, 1
     try:
         for cells in reader:

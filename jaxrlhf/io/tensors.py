@@ -81,15 +81,19 @@ def flatten(params: PyTree) -> dict[str, Any]:
     return traverse_util.flatten_dict(params, sep="/")
 
 
+def check_tensors(files: Sequence[Path], family: Family, architecture: Architecture) -> None:
+    """Their names, shapes and types, from the files' headers."""
+    _Index(files, family).check(stored_tensors(family, architecture), architecture)
+
+
 def read_params(
     files: Sequence[Path], family: Family, architecture: Architecture, mesh: Mesh, dtype: DTypeLike
 ) -> PyTree:
-    """Checks every tensor's name and shape, then puts each straight onto its devices."""
+    """Puts each tensor of checked files straight onto its devices."""
     abstract = param_shapes(architecture)
     shapes, shardings = flatten(abstract), flatten(weight_shardings(abstract, mesh))
     tensors, params = stored_tensors(family, architecture), {}
     index = _Index(files, family)
-    index.check(tensors, architecture)
     for tensor in tensors:
         for path, part in zip(tensor.paths, tensor.split(index.read(tensor.name)), strict=True):
             padded = np.zeros(shapes[path].shape, dtype)

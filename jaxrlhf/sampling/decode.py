@@ -69,10 +69,8 @@ def decode(
         logits = constrain(
             HeadInput(hidden, table, architecture.logit_softcap).logits(config.temperature), "batch", "vocab"
         )
-        allowed, keys = (
-            config.bans(architecture).allowed(step, len(table)),
-            jax.vmap(jax.random.fold_in, (0, None))(keys, step),
-        )
+        allowed = config.bans(architecture).allowed(step, len(table))
+        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
         return jax.vmap(lambda key, row: draw(key, row, allowed, config.top_k, config.top_p))(keys, logits), hidden
 
     def run(step: Array, rows: _Rows, prefixes: list[Prefix], size: int, until: int) -> tuple[Array, _Rows]:
@@ -105,22 +103,18 @@ def decode(
 
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
     record = jax.eval_shape(draw_rows, keys, 0, jnp.zeros((batch, architecture.hidden_size), table.dtype))
-    empty = [
-        KeyValues(*jnp.zeros((2, batch, architecture.kv_heads, 1, architecture.head_size), table.dtype))
-    ] * architecture.layers
-    step, rows = (
-        jnp.int32(0),
-        _Rows(
-            key=keys,
-            start=prompts.lengths - 1,
-            token=jnp.take_along_axis(prompts.tokens, prompts.lengths[:, None] - 1, 1)[:, 0].astype(jnp.int32),
-            lengths=jnp.zeros(batch, jnp.int32),
-            finished=jnp.zeros(batch, bool),
-            records=jax.tree.map(lambda x: jnp.zeros((batch, width, *x.shape[1:]), x.dtype), record),
-            cache=empty,
-            latest=empty,
-        ),
+    empty = jnp.zeros((batch, architecture.kv_heads, 1, architecture.head_size), table.dtype)
+    rows = _Rows(
+        key=keys,
+        start=prompts.lengths - 1,
+        token=jnp.take_along_axis(prompts.tokens, prompts.lengths[:, None] - 1, 1)[:, 0].astype(jnp.int32),
+        lengths=jnp.zeros(batch, jnp.int32),
+        finished=jnp.zeros(batch, bool),
+        records=jax.tree.map(lambda x: jnp.zeros((batch, width, *x.shape[1:]), x.dtype), record),
+        cache=[KeyValues(empty, empty)] * architecture.layers,
+        latest=[KeyValues(empty, empty)] * architecture.layers,
     )
+    step = jnp.int32(0)
     for size in [width // 3, width] if width >= _STAGED_TOKENS else [width]:
         step, rows = run(step, rows, prefixes, size, until=few)
     if few:

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.adapters import export_result
-from jaxrlhf.io.hub import check_downloads
+from jaxrlhf.io.pretrained import fetch_weights
 from jaxrlhf.io.prompts import rows_for_step
 from jaxrlhf.models.layout import Sequences
 from jaxrlhf.ppo.advantages import AdvantageFn, estimate_advantages
@@ -33,6 +33,7 @@ from jaxrlhf.training.hardware import Hardware
 from jaxrlhf.training.loop import Outcome, Say, print_now, run_job
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
+from jaxrlhf.training.runtime import release_freed_memory
 from jaxrlhf.training.setup import Setup
 from jaxrlhf.training.speed import ppo_flops
 
@@ -62,8 +63,9 @@ class PPOJob(Setup):
         super().__init__(config, record)
         self.config = self.plan(config, Hardware.here()).config
         self.mesh, self.custom, self.say = make_mesh(**self.config.mesh.model_dump()), custom, say
+        self._compiling: threading.Thread | None = None
         self._encoded: dict[int, list[list[int]]] = {}
-        check_downloads(model.source for model in (self.model, self.critic, *self.reward_models) if model)
+        fetch_weights([model for model in (self.model, self.critic, *self.reward_models) if model])
         self.evaluator = self.evaluator and dataclasses.replace(self.evaluator, config=self.config)
         for dataset in (self.dataset, *([self.evaluator.dataset] if self.evaluator else [])):
             if dataset.dropped:
@@ -152,7 +154,11 @@ class PPOJob(Setup):
         records = report.sample_records(batch, scores, config.logging.samples)
         prompts, responses = hosts.fetch((experience.prompts.lengths, experience.responses.lengths))
         scored = time.perf_counter()
-        self._compiling.join()
+        if self._compiling:
+            self._compiling.join()
+            self._compiling = None
+            jax.block_until_ready(experience)
+            release_freed_memory()
         options = self.custom | {"scored": scores.scored, "pretraining": text}
         state, on_device = _donating_update(state, experience, scores.per_token, architecture, config.ppo, **options)
         with contextlib.suppress(InputError):  # While the devices work. The next step raises it, with its state whole.

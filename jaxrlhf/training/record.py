@@ -44,7 +44,7 @@ class Record(pydantic.BaseModel):
 
     def identify(self, settings: Mapping[str, Any], folder: str) -> None:
         """Sets the identity, which must be the same on every host and as on record."""
-        identity = traverse_util.flatten_dict(dict(settings), sep=".")
+        identity = traverse_util.flatten_dict(dict(settings), is_leaf=_is_users_own, sep=".")
         for host, other in enumerate(hosts.gather(identity)):
             if difference := _difference(identity, other, f"is {{!r}} here and {{!r}} on host {host}"):
                 raise InputError(f"the hosts disagree: {difference}")
@@ -53,6 +53,11 @@ class Record(pydantic.BaseModel):
                 f"{folder} holds a different run: {difference}; change it back to resume, or choose another output_dir"
             )
         self.identity = identity
+
+
+def _is_users_own(path: tuple[str, ...], _: Any) -> bool:
+    """Such a group is compared whole, since a key that is new in it is a change."""
+    return bool(path) and path[-1].endswith("arguments")
 
 
 def _difference(first: dict[str, Any], second: dict[str, Any], wording: str) -> str | None:

@@ -38,3 +38,9 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc" and (not has_plugin or jax.config.values["jax_platforms"] == "cpu"):
         for parameter, value in _MALLOC_SETTINGS.values():
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def release_freed_memory() -> None:
+    """Gives back what loading and compiling left in the heap, in pieces too small for a step to reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -13,8 +13,7 @@ from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.adapters import export_result
 from jaxrlhf.io.examples import ExampleConfig, demonstration_reader, preference_reader
-from jaxrlhf.io.hub import check_downloads
-from jaxrlhf.io.pretrained import Pretrained
+from jaxrlhf.io.pretrained import Pretrained, fetch_weights
 from jaxrlhf.io.prompts import rows_for_step
 from jaxrlhf.io.tables import Table, read_table
 from jaxrlhf.models.heads import param_shapes
@@ -81,7 +80,7 @@ class SupervisedJob:
         # A step's tokens fill about four passes or more, so that the last one wastes little.
         usual = config.batch.size * np.mean([len(example.tokens) for example in self.examples]) / shards
         self.rows_per_pass = shards * max(1, int(min(self.config.microbatch_tokens, usual / 4) // self.width))
-        check_downloads([self.base.source])
+        fetch_weights([self.base])
 
     def _read(self, table: Table, settings: ExampleConfig, say: Say) -> list[Example]:
         """Each host tokenises its share of the rows."""

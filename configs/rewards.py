@@ -1,9 +1,7 @@
 """The reward function of lora_chat.yaml."""
 
-import re
 
-
-def plain_words(completions):
-    """The share of a reply's words that have at most five letters. A word that is repeated counts once."""
-    replies = [re.findall(r"[a-z]+", completion[0]["content"].lower()) for completion in completions]
-    return [len({word for word in words if len(word) <= 5}) / max(len(words), 8) for words in replies]
+def opens_with_a_picture(completions):
+    """1 for a reply that begins by asking the reader to imagine or think of something."""
+    openings = ("imagine", "picture", "think of")
+    return [float(completion[0]["content"].strip().lower().startswith(openings)) for completion in completions]

@@ -99,9 +99,10 @@ def _resume(job: Job, folder: RunFolder) -> Any:
 
 
 def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say) -> Any:
+    device_peak = measure_peak_flops(job.config.dtype)  # Now, while nothing else is running.
     config, state, done = job.config, _resume(job, folder), folder.checkpoints.latest
     count = jax.tree.leaves(state)[0].sharding.num_devices
-    devices, peak = f"{count} {jax.default_backend()} device(s)", count * measure_peak_flops(config.dtype)
+    devices, peak = f"{count} {jax.default_backend()} device(s)", count * device_peak
     say(f"Resuming after step {done} on {devices}." if done else f"Training on {devices}; the first step compiles.")
     stop.deferred = True
     watch = config.checkpoint.watch_preemption

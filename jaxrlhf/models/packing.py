@@ -130,7 +130,7 @@ def _first_fit(prompt_lengths: Array, lengths: Array, groups: Array, shape: Pass
     longest = jax.ops.segment_max(prompt_lengths + lengths, groups, batch)[groups]
     order = jnp.lexsort((-lengths, groups, -longest))
 
-    def add(rows: tuple[Array, ...], item: tuple[Array, ...]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    def add(rows: PyTree, item: PyTree) -> tuple[PyTree, PyTree]:
         (used, last_group, last_start, slots), (prompt_length, length, group) = rows, item
         present = last_group == group
         ends = used + jnp.where(present, 0, prompt_length) + length

@@ -38,7 +38,7 @@ class Samples(NamedTuple):
 class _Rows(NamedTuple):
     """The state of the decode loop: an entry for each row."""
 
-    key: PRNGKeyArray
+    key: PyTree
     start: Int[Array, " batch"]
     """The position of the prompt's last token."""
     token: Int[Array, " batch"]

@@ -167,7 +167,7 @@ class PPOJob(Setup):
         times = {"sampling": sampled - started, "scoring": scored - sampled, "update": time.perf_counter() - scored}
         metrics |= {name: x for name, x in scores.metrics.items() if name not in (*metrics, "step")}
         metrics |= {f"time/{name}": seconds for name, seconds in times.items()}
-        shapes = {
+        shapes: dict[str, Any] = {
             "critic": (self.critic or self.model).architecture,
             "rewards": [x.architecture for x in self.reward_models],
         }

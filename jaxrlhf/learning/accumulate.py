@@ -25,5 +25,7 @@ def sum_over_passes(function: Callable[[PyTree], PyTree], passes: PyTree, count:
     def add(index: ArrayLike, total: PyTree) -> PyTree:
         return constrain_weights(optax.tree.add(total, function(nth(index))))
 
+    if isinstance(count, int) and count == 1:  # Then no sum need be held beside the activations.
+        return constrain_weights(optax.tree.cast(function(nth(0)), jnp.float32))
     zeros = optax.tree.zeros_like(jax.eval_shape(function, nth(0)), jnp.float32)
     return jax.lax.fori_loop(0, count, add, zeros)

@@ -1,5 +1,8 @@
 """The default optimiser, and applying any optimiser only to sound gradients."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -28,7 +31,7 @@ def make_optimizer(settings: OptimizerConfig, updates_per_step: int = 1) -> opta
 
     def clipped_adamw(learning_rate: float) -> optax.GradientTransformation:
         return optax.chain(
-            optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity(),
+            _clip(settings.max_grad_norm) if settings.max_grad_norm else optax.identity(),
             optax.adamw(
                 learning_rate,
                 settings.b1,
@@ -42,13 +45,29 @@ def make_optimizer(settings: OptimizerConfig, updates_per_step: int = 1) -> opta
     return optax.inject_hyperparams(clipped_adamw)(learning_rate_schedule(settings, updates_per_step))
 
 
+def _clip(limit: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm` with the norm given, and a product for its quotient: no pass over the gradients."""
+
+    def update(grads: PyTree, state: PyTree, params: PyTree, *, norm: Array) -> tuple[PyTree, PyTree]:
+        return optax.tree.scale(jnp.minimum(1, limit / norm), grads), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
 def apply_if(
     sound: Bool[Array, ""], optimizer: optax.GradientTransformation, grads: PyTree, params: PyTree, opt_state: PyTree
 ) -> tuple[PyTree, PyTree]:
     """The updated weights and optimiser state if `sound`, otherwise both as they were, however often that happens."""
-    updates, new_state = optimizer.update(grads, opt_state, params)
-    new = (optax.apply_updates(params, updates), new_state)
-    return jax.tree.map(lambda new, old: jnp.where(sound, new, old), new, (params, opt_state))
+    jitted = jax.jit(optax.with_extra_args_support(optimizer).update)  # So that it is traced once.
+    update = functools.partial(jitted, grads, norm=optax.tree.norm(grads))
+    # The weights' update reads the old state, which XLA would therefore copy. In turn, both are written in place.
+    done, new_params = _map_if(sound, lambda x: optax.apply_updates(x, update(opt_state, x)[0]), params)
+    return new_params, _map_if(done, lambda x: update(x, params)[1], opt_state)[1]
+
+
+def _map_if(wanted: Array, function: Callable[[PyTree], PyTree], tree: PyTree) -> tuple[Array, PyTree]:
+    """The flag that it returns is `wanted` again, but known only once the work is done."""
+    return jax.lax.cond(wanted, lambda x: (True, function(x)), lambda x: (False, x), tree)
 
 
 def judge(

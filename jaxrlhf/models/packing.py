@@ -78,7 +78,7 @@ def pack_passes(
     )
     passes, counts = jax.vmap(lambda *rows: _pack_shard(*rows, shape=shape), out_axes=(1, 0))(*by_shard)
     inputs = jax.tree.map(lambda x: x.reshape(len(x), -1, shape.width), passes.inputs)
-    return constrain(passes._replace(inputs=inputs), None, "batch"), counts.max()
+    return constrain(passes._replace(inputs=inputs), None, "batch"), counts.max() if len(passes.origins) > 1 else 1
 
 
 def _pack_shard(prompts: Sequences, responses: Sequences, needed: Array, *, shape: PassShape) -> tuple[Pass, Array]:

@@ -89,9 +89,8 @@ def minibatch_gradients(
         return shares["loss/total"], shares
 
     passes, count = pack_responses(rollout.prompts, rollout.responses, targets.mask, architecture, config)
-    grads, metrics = sum_over_passes(
-        functools.partial(jax.grad(share_of_loss, has_aux=True), weights), passes, count * needed
-    )
+    count = count * needed if config.algorithm.max_approx_kl else count
+    grads, metrics = sum_over_passes(functools.partial(jax.grad(share_of_loss, has_aux=True), weights), passes, count)
     if pretraining is not None:
         text = pretraining._replace(passes=pretraining.passes * needed)
         text_grads, text_metrics = packed_means(weights["policy"], state.reference, text, architecture, config)

@@ -1,6 +1,7 @@
 """Learning from one scored rollout."""
 
 import functools
+from collections.abc import Callable
 
 import chex
 import jax
@@ -67,13 +68,21 @@ def update(
             return (state, within_limit), (metrics | applied, tokens)
 
         order = _minibatch_rows(state.step_keys()[1], len(scores), config.batch)
-        (learned, _), history = jax.lax.scan(learn, (state, jnp.bool(True)), (order, pretraining))
+        (learned, _), history = _scan(learn, (state, jnp.bool(True)), (order, pretraining))
         metrics = rollout_metrics(rollout, scores.sum(-1), scored, targets, config) | update_metrics(*history)
         metrics["kl/coef"] = state.kl_coef
         if optimizer is None:
             metrics["optimizer/learning_rate"] = learned.opt_state["policy"].hyperparams["learning_rate"]
         kl_coef = _control_kl(state.kl_coef, metrics["kl/sequence"], scored.sum(), config.kl)
         return constrain_weights(learned.replace(kl_coef=kl_coef, step=state.step + 1)), constrain(metrics)
+
+
+def _scan(function: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], carry: PyTree, items: PyTree) -> PyTree:
+    """`jax.lax.scan`, less the time that it takes to compile a loop over a whole state for one item."""
+    if len(jax.tree.leaves(items)[0]) > 1:
+        return jax.lax.scan(function, carry, items)
+    carry, result = function(carry, jax.tree.map(lambda x: x[0], items))
+    return carry, jax.tree.map(lambda x: x[None], result)
 
 
 def _minibatch_rows(key: PRNGKeyArray, rows: int, batch: BatchConfig) -> Int[Array, "updates rows"]:

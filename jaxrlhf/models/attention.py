@@ -6,11 +6,11 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
 from jaxrlhf.models.kernels import AttentionRule, Heads, choose_kernel, run_kernel, visibility
 from jaxrlhf.models.layout import Inputs
-from jaxrlhf.ops.head import matmul_precision
+from jaxrlhf.ops.product import matmul_precision
 
 
 class KeyValues(NamedTuple):
@@ -50,27 +50,26 @@ def attend(
         return run_kernel(kernel, queries, own.keys, own.values, inputs, rule)
     precision = matmul_precision(queries.dtype)
 
-    def by_source(x: Array, rows: int) -> Array:
-        """[batch, heads, time, n] -> [rows, siblings, kv_heads, heads of a group, time, n]"""
-        return x.reshape(rows, batch // rows, kv_heads, heads // kv_heads, time, x.shape[-1])
+    def product(x: Array, source: Array, axis: int, dtype: DTypeLike) -> Array:
+        """[batch, heads, time, n] . [rows, kv_heads, ...] over its `axis`. `einsum` would transpose the result."""
+        grouped = x.reshape(len(source), -1, kv_heads, heads // kv_heads, time, x.shape[-1])
+        result = jax.lax.dot_general(grouped, source, (((5,), (axis,)), ((0, 2), (0, 1))), precision, dtype)
+        return result.swapaxes(1, 2).reshape(batch, heads, time, -1)
 
     def score(keys: Array, visible: Array) -> Array:
-        grouped = by_source(queries, len(keys))
-        scores = jnp.einsum("rskgtd,rkud->rskgtu", grouped, keys, precision=precision, preferred_element_type="float32")
-        scores = rule.scale * scores.reshape(batch, heads, time, -1)
+        scores = rule.scale * product(queries, keys, 3, jnp.float32)
         if rule.softcap:
             scores = rule.softcap * jnp.tanh(scores / rule.softcap)
         return jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min)
-
-    def mix(weights: Array, values: Array) -> Array:
-        grouped = by_source(weights.astype(values.dtype), len(values))
-        return jnp.einsum("rskgtu,rkud->rskgtd", grouped, values, precision=precision).reshape(queries.shape)
 
     sources = [(prefix.key_values, _visible_prefix(prefix, inputs.positions, rule)) for prefix in prefixes]
     sources.append((own, visibility(inputs, rule)))
     scores = [score(source.keys, visible) for source, visible in sources]
     weights = jax.lax.split(jax.nn.softmax(jnp.concatenate(scores, -1)), [part.shape[-1] for part in scores], 3)
-    first, *rest = (mix(part, source.values) for part, (source, _) in zip(weights, sources, strict=True))
+    first, *rest = (
+        product(part.astype(queries.dtype), source.values, 2, queries.dtype)
+        for part, (source, _) in zip(weights, sources, strict=True)
+    )
     return sum(rest, first)
 
 

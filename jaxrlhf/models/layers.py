@@ -8,13 +8,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jaxrlhf.models.architecture import Architecture, LayerKind, Rope
 from jaxrlhf.models.attention import KeyValues, Prefix, attend
 from jaxrlhf.models.kernels import AttentionRule
 from jaxrlhf.models.layout import Inputs
-from jaxrlhf.ops.head import matmul_precision
+from jaxrlhf.ops.product import matmul_precision, product
 from jaxrlhf.sharding import constrain, platform
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -29,6 +30,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 """By their names in transformers."""
 
 INITIALIZER = nn.initializers.normal(0.02)
+PRODUCT = "product"
+"""The name, for a checkpoint policy, of every linear layer's output."""
 
 
 class Linear(nn.Dense):
@@ -38,8 +41,8 @@ class Linear(nn.Dense):
         outputs = super().__call__(inputs)
         if not self.has_variable("params", "lora_a"):
             return outputs
-        product = functools.partial(jnp.dot, precision=self.precision)
-        return outputs + functools.reduce(product, [self.get_variable("params", f"lora_{x}") for x in "ab"], inputs)
+        dot = functools.partial(jnp.dot, precision=self.precision)
+        return outputs + functools.reduce(dot, [self.get_variable("params", f"lora_{x}") for x in "ab"], inputs)
 
 
 class RMSNormPlusOne(nn.Module):
@@ -53,27 +56,12 @@ class RMSNormPlusOne(nn.Module):
         return (nn.RMSNorm(self.epsilon, use_scale=False)(x.astype(jnp.float32)) * scale).astype(x.dtype)
 
 
-@jax.custom_vjp
-def _cpu_product(x: Array, kernel: Array) -> Array:
-    """x kernel. JAX's own gradient transposes the cotangent, and XLA's CPU backend then recomputes it out of order."""
-    return jnp.dot(x, kernel, precision=matmul_precision(x.dtype))
-
-
-def _cpu_product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    (x, kernel), precision = saved, matmul_precision(cotangent.dtype)
-    rows, cotangent = jax.lax.optimization_barrier([y.reshape(-1, y.shape[-1]) for y in (x, cotangent)])
-    of_x = jnp.dot(cotangent, kernel.T, precision=precision).reshape(x.shape)
-    return of_x, jax.lax.dot_general(rows, cotangent, (((0,), (0,)), ((), ())), precision)
-
-
-_cpu_product.defvjp(lambda x, kernel: (_cpu_product(x, kernel), (x, kernel)), _cpu_product_backward)
-
-
 def dense(x: Array, features: int, bias: bool, name: str) -> Array:
-    product = (lambda x, kernel, *_, **__: _cpu_product(x, kernel)) if platform() == "cpu" else None
-    return Linear(
-        features, bias, precision=matmul_precision(x.dtype), kernel_init=INITIALIZER, dot_general=product, name=name
-    )(x)
+    on_cpu = (lambda x, kernel, *_, **__: product(x, kernel)) if platform() == "cpu" else None
+    layer = Linear(
+        features, bias, precision=matmul_precision(x.dtype), kernel_init=INITIALIZER, dot_general=on_cpu, name=name
+    )
+    return checkpoint_name(layer(x), PRODUCT)
 
 
 def norm(x: Array, architecture: Architecture, name: str) -> Array:

@@ -1,17 +1,20 @@
 """The one decoder and the one encoder. Both map `Inputs` to hidden states."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, PyTree
 
 from jaxrlhf.models.architecture import Architecture, LayerKind
 from jaxrlhf.models.attention import KeyValues, Prefix
-from jaxrlhf.models.layers import MLP, Attention, add_residual, embed, norm
+from jaxrlhf.models.layers import MLP, PRODUCT, Attention, add_residual, embed, norm
 from jaxrlhf.models.layout import Inputs
+from jaxrlhf.sharding import platform
 
 
 class DecoderLayer(nn.Module):
@@ -36,7 +39,18 @@ class DecoderLayer(nn.Module):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _apply_layer(layer: DecoderLayer, remat: bool, params: PyTree, *arguments: Any) -> Any:
     """Jitted, so that a deep model's layers are traced, differentiated and lowered once for each kind."""
-    return (jax.checkpoint(layer.apply) if remat else layer.apply)({"params": params}, *arguments)
+    apply: Callable[..., Any] = layer.apply
+    if remat:
+        apply = jax.checkpoint(apply)
+    elif platform() == "cpu":  # What lies between the products is more than half of the memory, and little work.
+        apply = jax.checkpoint(apply, policy=jax.checkpoint_policies.save_only_these_names(PRODUCT))
+    with _inlining(True):
+        return apply({"params": params}, *arguments)
+
+
+def _inlining(allowed: bool) -> contextlib.AbstractContextManager[Any]:
+    """XLA's CPU backend starts all work as early as it can: inlined, every layer would be recomputed at once."""
+    return set_xla_metadata(inlineable=str(allowed).lower()) if platform() == "cpu" else contextlib.nullcontext()
 
 
 class Decoder(nn.Module):
@@ -57,9 +71,9 @@ class Decoder(nn.Module):
             if self.is_initializing():
                 x, own = DecoderLayer(shape, kind, name=name)(*arguments)
             else:
-                x, own = _apply_layer(
-                    DecoderLayer(shape, kind, parent=None), self.remat, self.get_variable("params", name), *arguments
-                )
+                layer, params = DecoderLayer(shape, kind, parent=None), self.get_variable("params", name)
+                with _inlining(False):
+                    x, own = _apply_layer(layer, self.remat, params, *arguments)
             key_values.append(own)
         return norm(x, shape, "norm"), key_values
 

@@ -8,17 +8,13 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, DTypeLike, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrlhf.ops.chunks import map_chunks
 from jaxrlhf.ops.kl import exact_kl
 from jaxrlhf.ops.logprobs import entropy, masked_log_softmax
 from jaxrlhf.ops.masks import is_stop
-
-
-def matmul_precision(dtype: DTypeLike) -> jax.lax.Precision | None:
-    """TPUs and GPUs round float32 operands unless they are asked not to."""
-    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+from jaxrlhf.ops.product import product
 
 
 class HeadInput(NamedTuple):
@@ -28,11 +24,8 @@ class HeadInput(NamedTuple):
 
     def logits(self, temperature: float = 1.0) -> Float[Array, "*shape vocab"]:
         """hidden . table, bounded by any softcap, over the temperature; in float32."""
-        precision = matmul_precision(self.table.dtype)
-        product = jnp.einsum(
-            "...e,ve->...v", self.hidden, self.table, precision=precision, preferred_element_type=jnp.float32
-        )
-        return (product if self.softcap is None else self.softcap * jnp.tanh(product / self.softcap)) / temperature
+        logits = product(self.hidden, self.table.T, jnp.float32)
+        return (logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)) / temperature
 
 
 @dataclasses.dataclass(frozen=True)

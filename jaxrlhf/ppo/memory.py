@@ -57,16 +57,13 @@ def estimate_memory(
     cached = prompt_width * config.batch.prompts / math.gcd(config.batch.prompts, shards) + response * rows
     kept_ids = 4 * rows * response * (sampling.top_k or (TOP_P_CAP if sampling.top_p else 0))
 
-    # XLA's CPU scheduler starts everything as early as it can: it gathers, and recomputes, all layers at once.
-    eager, gathers = mesh.abstract_device.platform == "cpu", mesh.shape["fsdp"] > 1
-    gathered = (
-        gathers
-        * size
-        * numbers_per_device(weights["trunk"]["layer_0"], mesh, DECODING)
-        * (shape.layers if eager else 2)
-    )
+    gathers = mesh.shape["fsdp"] > 1
+    gathered = gathers * 2 * size * numbers_per_device(weights["trunk"]["layer_0"], mesh, DECODING)
     per_layer = [_kept_by_a_layer(trunk, size, length, mesh) for trunk in trunks]
-    stored = [size * trunk.hidden_size for trunk in trunks] if config.remat and not eager else per_layer
+    stored = (
+        [size * _products(trunk, mesh) for trunk in trunks] if mesh.abstract_device.platform == "cpu" else per_layer
+    )
+    stored = [size * trunk.hidden_size for trunk in trunks] if config.remat else stored
     per_token = max(per_layer) + sum(trunk.layers * x for trunk, x in zip(trunks, stored, strict=True))
     copied_for_decoding = gathers or (size == 2 and not lora)
     return Memory(
@@ -98,3 +95,9 @@ def _kept_by_a_layer(shape: Architecture, size: int, length: int, mesh: Abstract
     wide = (5 if shape.gated_mlp else 4) * shape.mlp_size / shard_count("mlp", mesh)
     scores = 0 if fused and shape.attention_softcap is None else 2 * 4 * heads * length
     return size * (4 * shape.hidden_size + 2 * (heads + kv_heads) * shape.head_size + wide) + scores
+
+
+def _products(shape: Architecture, mesh: AbstractMesh) -> float:
+    """The numbers of one token that a layer keeps on CPU: its input, and its products but the last."""
+    attention = (_local(shape.heads, mesh) + 2 * _local(shape.kv_heads, mesh)) * shape.head_size
+    return 2 * shape.hidden_size + attention + (1 + shape.gated_mlp) * shape.mlp_size / shard_count("mlp", mesh)

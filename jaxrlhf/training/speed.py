@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import param_shapes
-from jaxrlhf.ops.head import matmul_precision
+from jaxrlhf.ops.product import matmul_precision
 from jaxrlhf.ppo.config import PPOConfig
 
 

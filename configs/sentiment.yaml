@@ -1,4 +1,4 @@
-# Tunes distilgpt2 to continue the openings of reviews in a positive way. `make demo` runs this.
+# Tunes distilgpt2 to continue the openings of reviews in a positive way. Run it with `jaxrlhf train`.
 model: distilbert/distilgpt2
 output_dir: runs/sentiment
 seed: 0

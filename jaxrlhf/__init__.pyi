@@ -39,6 +39,7 @@ from .ops.returns import group_advantages as group_advantages
 from .ops.returns import leave_one_out_advantages as leave_one_out_advantages
 from .ppo.advantages import Targets as Targets
 from .ppo.advantages import estimate_advantages as estimate_advantages
+from .ppo.advantages import make_targets as make_targets
 from .ppo.config import PPOConfig as PPOConfig
 from .ppo.loss import Predictions as Predictions
 from .ppo.loss import ppo_loss as ppo_loss
@@ -50,6 +51,7 @@ from .ppo.state import abstract_state as abstract_state
 from .ppo.state import init_state as init_state
 from .ppo.step import make_ppo_step as make_ppo_step
 from .ppo.update import update as update
+from .report.page import write_report as write_report
 from .sampling.config import SamplingConfig as SamplingConfig
 from .sampling.sample import sample as sample
 from .sharding import make_mesh as make_mesh
@@ -59,6 +61,7 @@ from .training.comparison import evaluate as evaluate
 from .training.config import RewardModelConfig as RewardModelConfig
 from .training.config import RunConfig as RunConfig
 from .training.config import SFTConfig as SFTConfig
+from .training.generation import generate as generate
 from .training.ppo_job import train as train
 from .training.reading import load_config as load_config
 from .training.supervised_job import sft as sft

@@ -1,8 +1,10 @@
 """The `jaxrlhf` command. Heavy imports wait until a command runs."""
 
 import contextlib
+import importlib.resources
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import jaxrlhf
-from jaxrlhf.errors import InputError, Interrupted, TrainingError
+from jaxrlhf.errors import InputError, Interrupted, TrainingError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -31,7 +33,7 @@ _EXIT_STATUS = {InputError: 2, Interrupted: 75}
 @app.callback()
 def main() -> None:
     """RLHF for language models in JAX and Flax."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that PyTorch is missing.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for name in ("absl", "asyncio"):  # Orbax logs tracebacks of the errors that it also raises.
         logging.getLogger(name).disabled = True
     sys.unraisablehook = _unless_loop_closed
@@ -63,6 +65,21 @@ def _add_training_command(name: str, function: str, settings: str, summary: str)
             with together():
                 parsed = read_config(getattr(jaxrlhf, settings), config, overrides or ())
             getattr(jaxrlhf, function)(parsed)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
+    """Write a starter config and its prompts: distilgpt2 learns to be positive, in about two minutes on a laptop."""
+    with _one_line_errors():
+        files = {
+            folder / file.name: file for file in importlib.resources.files("jaxrlhf").joinpath("starter").iterdir()
+        }
+        if taken := [path for path in sorted(files) if path.exists()]:
+            raise InputError(f"{taken[0]} exists; choose another folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, file in files.items():
+            path.write_bytes(file.read_bytes())
+    typer.echo(f"Now run: jaxrlhf train {printable(shlex.quote(str(folder / 'sentiment.yaml')))}")
 
 
 _add_training_command("sft", "sft", "SFTConfig", "Fine-tune a model on demonstrations.")
@@ -110,11 +127,46 @@ def plan(
     raise typer.Exit(0 if result.fits else 1)
 
 
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A hub id, a model's folder or a run's folder.")],
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...")],
+    chat: Annotated[
+        bool | None, typer.Option(help="Send it as the user's message. By default, if the model has a template.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
+    max_new_tokens: int = 64,
+    temperature: float = 1.0,
+    top_k: Annotated[int | None, typer.Option(help="1 is greedy.")] = None,
+    top_p: float | None = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1)] = 0,
+) -> None:
+    """Print a model's responses to some prompts."""
+    with _one_line_errors():
+        sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        responses = jaxrlhf.generate(model, prompts, chat=chat, samples=samples, seed=seed, **sampling)
+    for index, response in enumerate(responses):
+        typer.secho(f"> {printable(prompts[index // samples])}", bold=True)
+        typer.echo(printable(response, keep="\n\t") + "\n")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Output folders, finished or not.")],
+    output: Annotated[
+        str | None, typer.Option(help="By default report.html, in the run's folder or, for several, here.")
+    ] = None,
+) -> None:
+    """Write one self-contained page of curves, samples and warnings, comparing the runs if there are several."""
+    with _one_line_errors():
+        typer.echo(f"The report is in {printable(jaxrlhf.write_report(runs, output))}")
+
+
 @contextlib.contextmanager
 def _one_line_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, Interrupted, TrainingError, OSError) as error:
-        text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(error))
+        text = printable(str(error))
         typer.echo(text if isinstance(error, Interrupted) else f"error: {text}", err=True)
         raise typer.Exit(_EXIT_STATUS.get(type(error), 1)) from error

@@ -16,3 +16,8 @@ class Interrupted(RuntimeError):
 def first_line(error: BaseException) -> str:
     """A library's often lengthy message, cut down to fit in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With control characters spelt out, but for those to `keep`, so that it cannot drive a terminal or a page."""
+    return "".join(x if x.isprintable() or x in keep else repr(x)[1:-1] for x in text)

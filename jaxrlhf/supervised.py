@@ -12,6 +12,7 @@ import optax
 from flax import struct
 from jaxtyping import Array, Int, PyTree
 
+from jaxrlhf.display import summarize
 from jaxrlhf.learning.accumulate import Metrics, sum_over_passes
 from jaxrlhf.learning.config import LearningConfig
 from jaxrlhf.learning.optimizer import apply_if, judge, make_optimizer
@@ -83,6 +84,8 @@ class SupervisedState(struct.PyTreeNode):
     """With LoRA, the frozen base."""
     opt_state: optax.OptState
     skipped_in_a_row: Int[Array, ""]
+
+    __repr__ = summarize
 
 
 def new_supervised_state(

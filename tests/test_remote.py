@@ -37,7 +37,14 @@ def test_a_new_machine_resumes_a_killed_run_from_the_bucket(settings, tmp_path):
             }
             environment |= dict.fromkeys(("HOME", "XDG_CACHE_HOME", "CLOUDSDK_CONFIG"), str(tmp_path / machine))
             environment["GOOGLE_APPLICATION_CREDENTIALS"] = ""
-            return start(settings, "output_dir=gs://bucket/a run", *overrides, prelude=PRELUDE, **environment)
+            return start(
+                settings,
+                "output_dir=gs://bucket/a run",
+                "logging.tensorboard=true",
+                *overrides,
+                prelude=PRELUDE,
+                **environment,
+            )
 
         first = on("first")
         wait_for(first, "step  7")
@@ -52,6 +59,8 @@ def test_a_new_machine_resumes_a_killed_run_from_the_bucket(settings, tmp_path):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(content)
     assert_same_run(tmp_path / "a run", tmp_path / "run")
+    assert "Step 10" in (tmp_path / "a run/report.html").read_text()
+    assert any(b"kl/sequence" in path.read_bytes() for path in (tmp_path / "a run/tensorboard").iterdir())
     assert {name.split("/")[2] for name in bucket.objects if "checkpoints/" in name} - {""} == {"10", "12"}
 
 

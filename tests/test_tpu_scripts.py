@@ -141,7 +141,7 @@ def test_a_single_v6e_host_needs_no_policy(cloud):
 def test_ctrl_c_ends_the_logs_and_not_the_run(cloud):
     cloud.plan("train")
     cloud.launch()
-    command = [SCRIPTS / "logs.sh"]
+    command = ["env", "--default-signal=INT", SCRIPTS / "logs.sh"]  # A test run in the background ignores Ctrl-C.
     with subprocess.Popen(command, env=cloud.env, stdout=subprocess.PIPE, text=True, start_new_session=True) as logs:
         assert "[0] step 1\n" in logs.stdout
         os.killpg(logs.pid, signal.SIGINT)
@@ -243,3 +243,9 @@ def test_a_dry_run_prints_and_calls_nothing(cloud, tpu, hosts):
 def test_bad_input_is_refused_before_any_call(cloud, arguments, settings, message):
     assert message in cloud.run(*arguments, status=2, **settings)
     assert cloud.calls() == []
+
+
+def test_the_manuals_dry_run(cloud):
+    lines = (ROOT / "docs/tpu-scripts.md").read_text().split("```bash\n")[1].splitlines()[:2]
+    output = subprocess.check_output(["bash", "-ec", "\n".join(lines)], cwd=ROOT, env=cloud.env, text=True)
+    assert "create jaxrlhf-v6e-32 " in output and cloud.calls() == []

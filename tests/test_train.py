@@ -23,7 +23,7 @@ def test_a_run_learns_and_leaves_its_outputs(settings):
     with tiny.compilations() as compiled:
         state = jaxrlhf.train(settings | {"steps": 25}, say=lambda line: said.append((line, len(compiled))))
     assert {count for line, count in said if line.startswith(("step", "After"))} == {said[2][1]}
-    assert said[1][0].startswith("Before training") and said[-2][0].startswith("After training")
+    assert said[1][0].startswith("Before training") and said[-3][0].startswith("After training")
 
     metrics = tiny.read_jsonl(out / "metrics.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, 26))

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 import jaxrlhf
 from jaxrlhf import Sequences
 from jaxrlhf.learning.optimizer import apply_if, learning_rate_schedule, make_optimizer
-from jaxrlhf.ppo.advantages import make_targets, scores_by_token
 from jaxrlhf.ppo.forward import shape_for
 from tests import tiny
 
@@ -36,8 +35,7 @@ def descend(config, scores=SCORES, change=lambda rollout: rollout, **options):
 
 
 def targets_of(rollout, scores, config, kl_coef=0.0, scored=(True,) * 8):
-    by_token = scores_by_token(jnp.asarray(scores), rollout.mask)
-    return make_targets(rollout, by_token, jnp.array(scored), kl_coef, config, jaxrlhf.estimate_advantages)
+    return jaxrlhf.make_targets(rollout, scores, kl_coef, config, scored=jnp.array(scored))
 
 
 def test_scores_for_each_token_stay_where_they_are_and_adjustments_land_on_the_last():
@@ -208,7 +206,7 @@ def test_gradients_are_clipped_by_global_norm():
         make_optimizer(tiny.config(optimizer={"max_grad_norm": 1.0, "b1": 0}).optimizer),
         {"w": jnp.zeros(2)},
     )
-    _, state = optimizer.update({"w": jnp.array([30.0, 40])}, optimizer.init(params), params)
+    _, state = apply_if(True, optimizer, {"w": jnp.array([30.0, 40])}, params, optimizer.init(params))
     assert_allclose(optax.tree.get(state, "mu")["w"], [0.6, 0.8], rtol=1e-6)
 
 

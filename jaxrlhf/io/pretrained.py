@@ -18,9 +18,10 @@ from jaxrlhf.io.disk import require_space
 from jaxrlhf.io.families import Family, architecture_of, family_of
 from jaxrlhf.io.hub import Source, locate
 from jaxrlhf.io.tensors import check_tensors, read_params
-from jaxrlhf.io.text import Codec
+from jaxrlhf.io.text import Codec, Prompt
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import param_count
+from jaxrlhf.models.layout import Sequences
 from jaxrlhf.sharding import make_mesh
 
 
@@ -38,6 +39,27 @@ class Pretrained:
     @property
     def tokenizer(self) -> Any:
         return self.codec.tokenizer
+
+    def encode(self, prompts: Sequence[Prompt], width: int | None = None) -> Sequences:
+        """Texts, or chats with the assistant's turn open, as `train` tokenises them. `width` is that of the padding."""
+        if isinstance(prompts, str) or not prompts:
+            raise InputError("give a list of one or more prompts")
+        rows = [self.codec.encode([self.codec.prompt_text(x)], templated=not isinstance(x, str))[0] for x in prompts]
+        if (top := max(max(row, default=0) for row in rows)) >= self.architecture.vocab_size:
+            raise InputError(f"the model has no embedding for {self.tokenizer.decode([top])!r}")
+        return Sequences.from_lists(rows, width)
+
+    def decode(self, responses: Sequences, after: Sequences | None = None) -> list[str]:
+        """The text of each response, less its stop token. Only `after` its text prompt does it keep a leading space."""
+        rows, stop_ids = responses.to_lists(), self.architecture.stop_ids
+        contexts = [[]] * len(rows) if after is None else after.to_lists()
+        # A stop token ends the text and is not part of it, even if the tokenizer does not count it as special.
+        return [
+            self.codec.decode_continuation(
+                contexts[index * len(contexts) // len(rows)], row[: -1 if row[-1] in stop_ids else None]
+            )
+            for index, row in enumerate(rows)
+        ]
 
     @property
     def stored_bytes(self) -> int:

@@ -62,6 +62,18 @@ class Codec:
         before, whole = self.tokenizer.decode(tail, **options), self.tokenizer.decode(tail + ids, **options)
         return whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(ids, **options)
 
+    def pieces(self, ids: list[int]) -> list[str]:
+        """Each token's text. A character whose bytes span tokens goes to the last of them."""
+        pieces, start, special = [], 0, set(self.tokenizer.all_special_ids)
+        for end, token in enumerate(ids, 1):
+            text = self.decode_continuation(ids[max(start - 8, 0) : start], ids[start:end])
+            if token in special:
+                text += self.tokenizer.convert_ids_to_tokens(token)
+            whole = not text.endswith("\N{REPLACEMENT CHARACTER}") or end in (start + 4, len(ids))
+            pieces.append(text * whole)
+            start = end if whole else start
+        return pieces
+
     def end_of_turn(self) -> int | None:
         """The added token with which the chat template closes the assistant's turn, if it has one."""
         marker = "the reply ends here"

@@ -55,13 +55,15 @@ def estimate_advantages(
 
 def make_targets(
     rollout: Rollout,
-    token_scores: PerToken,
-    scored: Bool[Array, " batch"],
+    scores: Float[Array, " batch"] | PerToken,
     kl_coef: Float[Array, ""],
     config: PPOConfig,
-    advantage_fn: AdvantageFn,
+    *,
+    scored: Bool[Array, " batch"] | None = None,
+    advantage_fn: AdvantageFn = estimate_advantages,
 ) -> Targets:
-    """Adjusts the scores, adds the KL penalty if it belongs in the reward, and estimates advantages."""
+    """What `update` trains on: it adjusts the scores, adds a KL penalty in the reward, and estimates advantages."""
+    token_scores, scored = scores_by_token(scores, rollout.mask), jnp.bool(True) if scored is None else scored
     trained = scored & (rollout.finished | (not config.unfinished.drop))
     mask = rollout.mask & trained[:, None]
     scores = _adjusted(token_scores.sum(-1), rollout.finished, trained, config)
@@ -91,5 +93,6 @@ def _adjusted(scores: Array, finished: Array, trained: Array, config: PPOConfig)
 
 def scores_by_token(scores: Array, mask: Bool[Array, "batch response"]) -> PerToken:
     """Scores for each response, [batch], land on the last token; those for each token stay as they are."""
+    scores = jnp.asarray(scores, jnp.float32)
     chex.assert_shape(scores, mask.shape[: max(scores.ndim, 1)])
     return masked(scores, mask) if scores.ndim == 2 else jnp.where(last_true(mask), scores[:, None], 0.0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrlhf.display import summarize
 from jaxrlhf.errors import InputError
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import head_input
@@ -51,6 +52,8 @@ class Rollout(struct.PyTreeNode):
     """The ids that top-k and top-p kept, then -1s."""
     ref_hidden: Float[Array, "batch response embed"] | None
     """The reference's hidden states, kept only for an exact KL in the loss."""
+
+    __repr__ = summarize
 
 
 @functools.partial(jax.jit, static_argnames=("architecture", "config"))

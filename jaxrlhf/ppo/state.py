@@ -10,6 +10,7 @@ from flax import struct
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from jaxrlhf.display import summarize
 from jaxrlhf.errors import InputError
 from jaxrlhf.learning.optimizer import make_optimizer
 from jaxrlhf.models.architecture import Architecture
@@ -41,6 +42,8 @@ class PPOState(struct.PyTreeNode):
     """How many of the latest updates were skipped for not being finite."""
     critic_architecture: Architecture | None = struct.field(pytree_node=False, default=None)
     """The shape of a critic that started from a reward model. It is part of the tree's structure, not a leaf."""
+
+    __repr__ = summarize
 
     @property
     def trainable(self) -> PyTree:

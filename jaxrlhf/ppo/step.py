@@ -28,13 +28,15 @@ def make_ppo_step(
     loss_fn: LossFn = ppo_loss,
     advantage_fn: AdvantageFn = estimate_advantages,
     optimizer: optax.GradientTransformation | None = None,
+    donate: bool = True,
 ) -> jax.stages.Wrapped:
     """Compiles `step(state, prompts, *reward_args) -> (state, metrics)`, sharded as the state is.
 
     `reward_fn(rollout, *reward_args)` is a pure JAX function that gives a score for each response or token. Pass a
     reward model's weights in `reward_args`: closed over, they would be compiled into the program.
 
-    The step donates `state`, so use only the one that it returns.
+    The step donates `state`, so use only the one that it returns. In a notebook, whose cells run again on old
+    states, turn `donate` off: two states then exist at once.
     """
 
     def ppo_step(
@@ -57,4 +59,4 @@ def make_ppo_step(
                 optimizer=optimizer,
             )
 
-    return jax.jit(ppo_step, donate_argnums=0)
+    return jax.jit(ppo_step, donate_argnums=0 if donate else ())

@@ -47,14 +47,14 @@ def update(
     `scores` has a number for each response or for each token. A row where `scored` is false leaves the loss and every
     statistic. `pretraining` stacks one `Packed` batch of text for each update. `state` is not donated.
     """
-    scores = scores_by_token(jnp.asarray(scores, jnp.float32), rollout.mask)
+    scores = scores_by_token(scores, rollout.mask)
     scored = jnp.ones(len(scores), bool) if scored is None else jnp.asarray(scored, bool)
     chex.assert_equal_shape([scored, rollout.finished])
     if (pretraining is None) != (config.algorithm.pretraining_coef == 0):
         raise InputError("algorithm.pretraining_coef and `pretraining` text go together")
     with on_mesh_of(state):
         config.batch.check_divides(len(scores), shard_count("batch"))
-        targets = make_targets(rollout, scores, scored, state.kl_coef, config, advantage_fn)
+        targets = make_targets(rollout, scores, state.kl_coef, config, scored=scored, advantage_fn=advantage_fn)
 
         def learn(carry: tuple[PPOState, Array], batch: tuple[Array, Packed | None]) -> tuple[PyTree, PyTree]:
             (state, within_limit), (rows, text) = carry, batch

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrlhf import hosts
@@ -70,12 +71,9 @@ def decode_responses(
     prompts, responses = hosts.fetch((prompts, responses))
     siblings, share = len(responses.lengths) // len(rows), hosts.own_share(len(rows))
     own = slice(share.start * siblings, share.stop * siblings)
-    ids, stop_ids = responses.to_lists()[own], dataset.model.architecture.stop_ids
-    is_text = isinstance(dataset.prompts[0], str)
-    contexts = [row if is_text else [] for row in prompts.to_lists()[share.start : share.stop] for _ in range(siblings)]
-    finished = [row[-1] in stop_ids for row in ids]
-    # A stop token ends the text and is not part of it, even if the tokenizer does not count it as special.
-    bodies = [row[:-1] if done else row for row, done in zip(ids, finished, strict=True)]
-    texts = list(map(dataset.model.codec.decode_continuation, contexts, bodies))
+    prompts = jax.tree.map(lambda x: x[share.start : share.stop], prompts)
+    responses, model = jax.tree.map(lambda x: x[own], responses), dataset.model
+    texts, ids = model.decode(responses, prompts if isinstance(dataset.prompts[0], str) else None), responses.to_lists()
+    finished = [row[-1] in model.architecture.stop_ids for row in ids]
     table = dataset.table.select(np.repeat(rows, siblings)[own].tolist())
     return Completions(range(own.start, own.stop), table, texts, ids, finished, trainer_state)

@@ -58,6 +58,10 @@ class LoggingConfig(Settings):
     """Responses of each step to write to `samples.jsonl`."""
     profile_step: int | None = Field(None, ge=1)
     """Write a trace of this step to `profile/`, for XProf or Perfetto."""
+    tensorboard: bool = False
+    """Also write the metrics to `tensorboard/`. It needs the extra of that name."""
+    wandb: str | None = Field(None, pattern=r"^[^/\\#?%:]+$", max_length=128)
+    """The Weights & Biases project to send the settings and metrics to. It needs the extra of that name."""
 
 
 class ModelConfig(Settings):
@@ -181,8 +185,11 @@ class JobConfig(LearningConfig, ModelConfig):
             "eval": {"holdout": self.eval.holdout},
         }
 
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", fallback=_type_name)
+
     def to_yaml(self) -> str:
-        settings, stream = self.model_dump(mode="json", fallback=_type_name), io.StringIO()
+        settings, stream = self.to_dict(), io.StringIO()
         YAML().dump({key: settings[key] for key in ("model", "output_dir", "steps", "data")} | settings, stream)
         return stream.getvalue()
 

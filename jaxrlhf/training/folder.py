@@ -20,6 +20,7 @@ from jaxrlhf.io.disk import require_space
 from jaxrlhf.io.logs import StepLog, open_log, to_json
 from jaxrlhf.training import record
 from jaxrlhf.training.config import JobConfig
+from jaxrlhf.training.trackers import open_trackers
 
 _BEST = "best/eval.json"
 
@@ -27,7 +28,9 @@ _BEST = "best/eval.json"
 class RunFolder:
     """Only the first host holds the claim and writes logs. All hosts write their parts of a checkpoint."""
 
-    def __init__(self, config: JobConfig, stack: contextlib.ExitStack, held: claim.Claim | None) -> None:
+    def __init__(
+        self, config: JobConfig, run: record.Record, stack: contextlib.ExitStack, held: claim.Claim | None
+    ) -> None:
         self._config, self._claim, self._saved_at = config, held, time.monotonic()
         self.checkpoints = Checkpoints(f"{config.output_dir}/checkpoints", config.checkpoint.keep)
         stack.callback(self.checkpoints.close)
@@ -39,6 +42,8 @@ class RunFolder:
         for name in ("metrics", "samples") if held else ():
             self._logs[name] = open_log(config.output_dir, f"{name}.jsonl", self.checkpoints.latest)
             stack.callback(self._logs[name].close)
+        with hosts.together():
+            self._trackers = open_trackers(config, run, self.checkpoints.latest, stack) if held else []
 
     def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
         self.checkpoints.check()
@@ -46,6 +51,8 @@ class RunFolder:
             self._claim.check()
             self._logs["metrics"].write([{"step": step} | metrics])
             self._logs["samples"].write(sample | {"step": step} for sample in samples)
+        for tracker in self._trackers:
+            tracker(step, metrics)
 
     def best_merit(self) -> float:
         stored = claim.key_value_store(self._config.output_dir).read(_BEST).result().value
@@ -120,7 +127,7 @@ def open_run_folder(config: JobConfig, run: record.Record, say: Callable[[str], 
                 raise InputError(f"{folder} is not shared by all hosts: use gs:// or a shared file system")
             for content in ("", None):
                 store.write(f".host-{jax.process_index()}", content).result()
-        run_folder = RunFolder(config, stack, held)
+        run_folder = RunFolder(config, run, stack, held)
         if held:
             store.write("config.yaml", config.to_yaml()).result()
         yield run_folder

@@ -1,7 +1,6 @@
 """The host loop: resume, step, log, save, stop, export. What a step is, a `Job` says."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -13,15 +12,15 @@ from jaxrlhf import hosts
 from jaxrlhf.errors import InputError, Interrupted, TrainingError, first_line
 from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.models.heads import param_count
+from jaxrlhf.report.page import write_report
 from jaxrlhf.training.config import JobConfig
 from jaxrlhf.training.folder import RunFolder, open_run_folder, reaching
+from jaxrlhf.training.progress import Say, progress_bar
 from jaxrlhf.training.record import Record, read_record
 from jaxrlhf.training.runtime import prepare_process
 from jaxrlhf.training.speed import measure_peak_flops
 from jaxrlhf.training.stopping import StopRequest
-
-Say = Callable[[str], None]
-print_now: Say = functools.partial(print, flush=True)
+from jaxrlhf.training.trackers import check_installed
 
 
 class Outcome(NamedTuple):
@@ -69,6 +68,7 @@ def run_job(config: JobConfig, build: Callable[[Record, Say], Job], say: Say) ->
     say = say if hosts.is_first() else lambda _: None
     stop = StopRequest()
     with stop.on_signals(), hosts.together(), _naming_memory_settings():
+        check_installed(config.logging)
         with reaching(config.output_dir):
             record = read_record(config.output_dir) or Record()
         record = Record.model_validate_json(hosts.gather(record.model_dump_json())[0])
@@ -81,9 +81,11 @@ def run_job(config: JobConfig, build: Callable[[Record, Say], Job], say: Say) ->
                 folder.check_space(
                     sum(x.size * x.dtype.itemsize for x in saved), merged * 4 * param_count(job.model.architecture)
                 )
-            state = _run_steps(job, folder, stop, say)
-            result = job.export(state, config.output_dir)
-    say(f"The trained model is in {result}")
+            with progress_bar(config.steps, say) as advance:
+                state = _run_steps(job, folder, stop, say, advance)
+            say(f"The trained model is in {job.export(state, config.output_dir)}")
+            if hosts.is_first():
+                say(f"The report is in {write_report([config.output_dir])}")
     return state
 
 
@@ -98,7 +100,7 @@ def _resume(job: Job, folder: RunFolder) -> Any:
     return folder.checkpoints.restore(_saved(state)).replace(reference=state.reference)
 
 
-def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say) -> Any:
+def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say, advance: Callable[[int], None]) -> Any:
     device_peak = measure_peak_flops(job.config.dtype)  # Now, while nothing else is running.
     config, state, done = job.config, _resume(job, folder), folder.checkpoints.latest
     count = jax.tree.leaves(state)[0].sharding.num_devices
@@ -123,6 +125,7 @@ def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say) -> Any:
             "speed/peak_share": flops / seconds / peak,
         }
         say(f"step {step:>{len(str(config.steps))}}/{config.steps}  {job.describe(metrics)}  {_timing(metrics)}")
+        advance(step)
         try:
             with hosts.together():
                 if step % config.eval.every == 0 or step == config.steps:

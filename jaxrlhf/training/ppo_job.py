@@ -17,8 +17,11 @@ from jaxrlhf.errors import InputError
 from jaxrlhf.io.adapters import export_result
 from jaxrlhf.io.pretrained import fetch_weights
 from jaxrlhf.io.prompts import rows_for_step
+from jaxrlhf.learning.accumulate import Metrics
+from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.layout import Sequences
-from jaxrlhf.ppo.advantages import AdvantageFn, estimate_advantages
+from jaxrlhf.ppo.advantages import AdvantageFn, estimate_advantages, make_targets
+from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.loss import LossFn, ppo_loss
 from jaxrlhf.ppo.rollout import Rollout, draw_samples, evaluate_samples, rollout
 from jaxrlhf.ppo.state import PPOState, abstract_state, init_state
@@ -27,17 +30,26 @@ from jaxrlhf.rewards.completions import Completions, TrainerState, decode_respon
 from jaxrlhf.rewards.config import PATIENCE
 from jaxrlhf.sharding import make_mesh, partition, shard_count
 from jaxrlhf.supervised import Packed
-from jaxrlhf.training import report
 from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.hardware import Hardware
-from jaxrlhf.training.loop import Outcome, Say, print_now, run_job
+from jaxrlhf.training.loop import Outcome, run_job
+from jaxrlhf.training.progress import Say, print_now
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
 from jaxrlhf.training.runtime import release_freed_memory
+from jaxrlhf.training.samples import has_tokens, sample_lines, sample_records
 from jaxrlhf.training.setup import Setup
 from jaxrlhf.training.speed import ppo_flops
 
-_donating_update = jax.jit(update, static_argnames=STATIC_ARGUMENTS, donate_argnums=0)
+
+@functools.partial(jax.jit, static_argnames=STATIC_ARGUMENTS, donate_argnums=0)
+def _update(
+    state: PPOState, experience: Rollout, scores: Any, architecture: Architecture, config: PPOConfig, **options: Any
+) -> tuple[PPOState, Metrics, jax.Array]:
+    """`update`, donating the state, and the advantages that it learnt from."""
+    scored, advantage_fn = options["scored"], options["advantage_fn"]
+    targets = make_targets(experience, scores, state.kl_coef, config, scored=scored, advantage_fn=advantage_fn)
+    return *update(state, experience, scores, architecture, config, **options), targets.advantages
 
 
 def train(
@@ -123,7 +135,7 @@ class PPOJob(Setup):
             experience = jax.tree.map(by_rows, rollout.eval_shape(state, prompts, architecture, config))
             options = self.custom | {"scored": np.ones(rows, bool), "pretraining": self._pretraining(1)}
             scores = np.zeros(experience.mask.shape, np.float32)
-            _donating_update.lower(state, experience, scores, architecture, config, **options).compile()
+            _update.lower(state, experience, scores, architecture, config, **options).compile()
 
     def _pretraining(self, step: int) -> Packed | None:
         return (
@@ -148,10 +160,9 @@ class PPOJob(Setup):
         sampled = time.perf_counter()
         if step == 1 and batch.rows:
             examples = [classifier.example(batch) for classifier in self.scorer.classifiers]
-            self.say("\n".join([report.sample_lines("Before training:", batch), *examples]))
+            self.say("\n".join([sample_lines("Before training:", batch), *examples]))
         text = self._pretraining(step)
         scores = self.scorer(batch, experience)
-        records = report.sample_records(batch, scores, config.logging.samples)
         prompts, responses = hosts.fetch((experience.prompts.lengths, experience.responses.lengths))
         scored = time.perf_counter()
         if self._compiling:
@@ -160,11 +171,13 @@ class PPOJob(Setup):
             jax.block_until_ready(experience)
             release_freed_memory()
         options = self.custom | {"scored": scores.scored, "pretraining": text}
-        state, on_device = _donating_update(state, experience, scores.per_token, architecture, config.ppo, **options)
+        state, on_device, advantages = _update(state, experience, scores.per_token, architecture, config.ppo, **options)
         with contextlib.suppress(InputError):  # While the devices work. The next step raises it, with its state whole.
             self._encoded = {step + 1: self.dataset.encode_share(self._rows(step + 1))}
         metrics = {name: x.item() for name, x in jax.device_get(on_device).items()}
         times = {"sampling": sampled - started, "scoring": scored - sampled, "update": time.perf_counter() - scored}
+        per_token = hosts.fetch({"kl": experience.kl, "advantage": advantages} if has_tokens(step) else {})
+        records = sample_records(batch, scores, config.logging.samples, self.model.codec, per_token)
         metrics |= {name: x for name, x in scores.metrics.items() if name not in (*metrics, "step")}
         metrics |= {f"time/{name}": seconds for name, seconds in times.items()}
         shapes: dict[str, Any] = {
@@ -184,10 +197,12 @@ class PPOJob(Setup):
         return metrics, metrics["score"]
 
     def describe(self, metrics: dict[str, Any]) -> str:
-        return report.progress_line(metrics)
+        parts = [f"score {metrics['reward/score']:7.3f}"]
+        parts += [f"P(label) {value:.3f}" for name, value in metrics.items() if name.endswith("/probability")]
+        return "  ".join([*parts, f"KL {metrics['kl/sequence']:6.3f}", f"length {metrics['response/length']:5.1f}"])
 
     def finish(self, state: PPOState) -> None:
-        self.say(report.sample_lines("After training:", self.respond(state, step=1)[1]))
+        self.say(sample_lines("After training:", self.respond(state, step=1)[1]))
 
     def export(self, state: PPOState, folder: str) -> str:
         return export_result(folder, self.model, state.reference, state.policy, self.config.lora)

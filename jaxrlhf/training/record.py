@@ -16,7 +16,7 @@ from jaxrlhf.io.pretrained import Pretrained, open_pretrained
 
 FORMAT_VERSION = 1
 FILE = "run.json"
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "model", "adapter", "best")
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "model", "adapter", "best", "report.html")
 
 
 class Record(pydantic.BaseModel):

@@ -32,7 +32,8 @@ from jaxrlhf.supervised import (
 )
 from jaxrlhf.training.config import MeshConfig, RewardModelConfig, SFTConfig
 from jaxrlhf.training.holdout import split_rows
-from jaxrlhf.training.loop import Outcome, Say, print_now, run_job
+from jaxrlhf.training.loop import Outcome, run_job
+from jaxrlhf.training.progress import Say, print_now
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
 from jaxrlhf.training.speed import head_flops, trunk_flops

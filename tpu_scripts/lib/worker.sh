@@ -32,7 +32,7 @@ do_install() {
   command -v uv >/dev/null || curl -fsSL https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=$WORK/uv sh
   [[ -x venv/bin/python ]] || uv venv --python 3.11 venv
   cd source
-  uv pip install --quiet --python ../venv/bin/python --reinstall-package jaxrlhf -c constraints.txt '.[tpu]' ||
+  uv pip install --quiet --python ../venv/bin/python --reinstall-package jaxrlhf -c constraints.txt '.[tpu,tensorboard,wandb]' ||
     exit "$FAILED"
   echo installed
 }

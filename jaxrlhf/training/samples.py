@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxrlhf import hosts
+from jaxrlhf.io.text import Codec
 from jaxrlhf.rewards.completions import Completions
 from jaxrlhf.rewards.scorer import Scores
 
@@ -16,28 +17,32 @@ def spread(count: int, total: int) -> list[int]:
     return np.linspace(0, total, min(count, total), endpoint=False, dtype=int).tolist()
 
 
-def sample_records(batch: Completions, scores: Scores, count: int) -> list[dict[str, Any]]:
-    """From all hosts."""
-    chosen, totals = set(spread(count, len(scores.scored))), scores.total
-    records = [
-        {
-            **{name: values[own] for name, values in batch.extras.items() if own < len(values)},
+def sample_records(
+    batch: Completions, scores: Scores, count: int, codec: Codec, per_token: dict[str, np.ndarray]
+) -> list[dict[str, Any]]:
+    """From all hosts. `per_token` names [batch, response] arrays to record, with the tokens' texts."""
+    chosen, totals, records = set(spread(count, len(scores.scored))), scores.total, []
+    for own, row in enumerate(batch.rows):
+        if row not in chosen:
+            continue
+        record = {name: values[own] for name, values in batch.extras.items() if own < len(values)} | {
             "prompt": batch.prompts[own],
             "completion": batch.texts[own],
             "finished": batch.finished[own],
             "score": float(totals[row]) if scores.scored[row] else None,
             "rewards": {name: part[row] for name, part in scores.parts.items()},
         }
-        for own, row in enumerate(batch.rows)
-        if row in chosen
-    ]
+        if per_token:
+            ids = batch.ids[own]
+            numbers = {name: np.round(x[row, : len(ids)].astype(float), 4).tolist() for name, x in per_token.items()}
+            record["per_token"] = {"text": codec.pieces(ids), **numbers}
+        records.append(record)
     return hosts.concatenate(records)
 
 
-def progress_line(metrics: dict[str, Any]) -> str:
-    parts = [f"score {metrics['reward/score']:7.3f}"]
-    parts += [f"P(label) {value:.3f}" for name, value in metrics.items() if name.endswith("/probability")]
-    return "  ".join([*parts, f"KL {metrics['kl/sequence']:6.3f}", f"length {metrics['response/length']:5.1f}"])
+def has_tokens(step: int) -> bool:
+    """Whether a step's samples are recorded token by token. For all, a long run's file would be five times the size."""
+    return step <= 10 or step % 10 == 0
 
 
 def sample_lines(title: str, batch: Completions) -> str:

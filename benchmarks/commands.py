@@ -1,4 +1,4 @@
-"""Times what the comparison with the peers leaves out: loading, export, sft, reward, eval, and compiling deep models."""
+"""Times what `compare` leaves out: loading, export, sft, reward, eval, and compiling deep models."""
 
 import dataclasses
 import json

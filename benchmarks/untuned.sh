@@ -8,6 +8,8 @@ measure() {
 }
 
 shared=(--set critic.kind=shared)
+measure dense "${shared[@]}"
+measure dense "${shared[@]}" --repeat-prompts 10
 measure dense "${shared[@]}" --set batch.epochs=4 --set batch.minibatches=4
 measure dense "${shared[@]}" --set sampling.top_p=0.9
 measure dense "${shared[@]}" --set 'lora={}'

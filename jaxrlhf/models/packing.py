@@ -68,7 +68,7 @@ class Pass(NamedTuple):
 
 def pack_passes(
     prompts: Sequences, responses: Sequences, needed: Bool[Array, " batch"], shape: PassShape
-) -> tuple[Pass, Array]:
+) -> tuple[Pass, Array | int]:
     """The `needed` rows as passes stacked on a leading axis, and how many of those are in use."""
     by_shard = constrain(
         jax.tree.map(
@@ -165,7 +165,7 @@ def put(x: Array, index: Index, values: Array) -> Array:
 
 
 def fill_from_passes(
-    function: Callable[[Pass], tuple[Index, PyTree]], passes: Pass, count: Array, shape: tuple[int, ...]
+    function: Callable[[Pass], tuple[Index, PyTree]], passes: Pass, count: Array | int, shape: tuple[int, ...]
 ) -> PyTree:
     """Runs the passes in use. Each gives values, and their places in arrays of zeros that begin with `shape`."""
     function = jax.jit(function)  # So that it is traced once, for its shapes and for the loop.

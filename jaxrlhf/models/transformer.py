@@ -71,9 +71,9 @@ class Decoder(nn.Module):
             if self.is_initializing():
                 x, own = DecoderLayer(shape, kind, name=name)(*arguments)
             else:
-                layer, params = DecoderLayer(shape, kind, parent=None), self.get_variable("params", name)
+                layer = DecoderLayer(shape, kind, parent=None)
                 with _inlining(False):
-                    x, own = _apply_layer(layer, self.remat, params, *arguments)
+                    x, own = _apply_layer(layer, self.remat, self.get_variable("params", name), *arguments)
             key_values.append(own)
         return norm(x, shape, "norm"), key_values
 

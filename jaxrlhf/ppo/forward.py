@@ -39,7 +39,7 @@ def pack_responses(
     mask: Bool[Array, "batch response"],
     architecture: Architecture,
     config: PPOConfig,
-) -> tuple[Pass, Array]:
+) -> tuple[Pass, Array | int]:
     shape = shape_for(architecture, config, len(mask), prompts.tokens.shape[1], mask.shape[1])
     return pack_passes(prompts, responses, mask.any(-1), shape)
 

@@ -49,7 +49,8 @@ def _update(
     """`update`, donating the state, and the advantages that it learnt from."""
     scored, advantage_fn = options["scored"], options["advantage_fn"]
     targets = make_targets(experience, scores, state.kl_coef, config, scored=scored, advantage_fn=advantage_fn)
-    return *update(state, experience, scores, architecture, config, **options), targets.advantages
+    state, metrics = update(state, experience, scores, architecture, config, **options)
+    return state, metrics, targets.advantages
 
 
 def train(

@@ -12,7 +12,7 @@ import jax
 
 import jaxrlhf
 from benchmarks.workloads import WORKLOADS, write_inputs
-from jaxrlhf.training.runtime import keep_freed_memory
+from jaxrlhf.runtime import keep_freed_memory
 
 WORDS = ["a", "story", "about", "music", "in", "winter"]
 

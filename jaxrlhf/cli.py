@@ -56,7 +56,7 @@ def _add_training_command(name: str, function: str, settings: str, summary: str)
     ) -> None:
         with _one_line_errors():
             from jaxrlhf.hosts import connect, together
-            from jaxrlhf.training.runtime import prepare_process
+            from jaxrlhf.runtime import prepare_process
 
             prepare_process()
             connect(coordinator, host_count, host_index)

@@ -11,6 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, Partition
 from jaxtyping import PyTree
 
 from jaxrlhf.errors import InputError
+from jaxrlhf.runtime import prepare_process
 
 MESH_AXES = ("data", "fsdp", "tensor")
 _AUTO = (AxisType.Auto,) * 3
@@ -31,6 +32,7 @@ def make_mesh(
     The devices that the given sizes leave over go to the first of fsdp, data and tensor that is not given; any other
     size that is not given is 1. With all three given, the mesh takes the first data x fsdp x tensor devices.
     """
+    prepare_process()  # This is where a program that calls the pure functions usually starts JAX.
     devices = jax.devices() if devices is None else devices
     shape = mesh_shape(data, fsdp, tensor, len(devices))
     devices = devices[: math.prod(shape)]

@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 
@@ -13,6 +14,9 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(
+    50_000
+)  # Tracing makes many objects that live on, and collecting them often takes a tenth of the time.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import tokenizers
 import transformers
 
@@ -164,3 +165,7 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)

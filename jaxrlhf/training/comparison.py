@@ -13,12 +13,12 @@ from jaxrlhf.errors import InputError
 from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.ppo.state import frozen_state
 from jaxrlhf.rewards.completions import TrainerState
+from jaxrlhf.runtime import prepare_process
 from jaxrlhf.sharding import make_mesh
 from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.evaluation import Answers
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record, read_record
-from jaxrlhf.training.runtime import prepare_process
 from jaxrlhf.training.setup import Setup
 
 _SIDES = ("model", "baseline")

@@ -10,11 +10,11 @@ from jaxrlhf.errors import InputError
 from jaxrlhf.io.pretrained import open_pretrained
 from jaxrlhf.io.text import Prompt
 from jaxrlhf.learning.config import LearningConfig
+from jaxrlhf.runtime import prepare_process
 from jaxrlhf.sampling.config import SamplingConfig
 from jaxrlhf.sampling.sample import check_context, sample
 from jaxrlhf.sharding import make_mesh
 from jaxrlhf.training.reading import read_config
-from jaxrlhf.training.runtime import prepare_process
 
 
 def generate(

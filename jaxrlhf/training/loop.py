@@ -13,11 +13,11 @@ from jaxrlhf.errors import InputError, Interrupted, TrainingError, first_line
 from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.models.heads import param_count
 from jaxrlhf.report.page import write_report
+from jaxrlhf.runtime import prepare_process
 from jaxrlhf.training.config import JobConfig
 from jaxrlhf.training.folder import RunFolder, open_run_folder, reaching
 from jaxrlhf.training.progress import Say, progress_bar
 from jaxrlhf.training.record import Record, read_record
-from jaxrlhf.training.runtime import prepare_process
 from jaxrlhf.training.speed import measure_peak_flops
 from jaxrlhf.training.stopping import StopRequest
 from jaxrlhf.training.trackers import check_installed

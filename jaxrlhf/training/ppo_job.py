@@ -28,6 +28,7 @@ from jaxrlhf.ppo.state import PPOState, abstract_state, init_state
 from jaxrlhf.ppo.update import STATIC_ARGUMENTS, update
 from jaxrlhf.rewards.completions import Completions, TrainerState, decode_responses
 from jaxrlhf.rewards.config import PATIENCE
+from jaxrlhf.runtime import release_freed_memory
 from jaxrlhf.sharding import make_mesh, partition, shard_count
 from jaxrlhf.supervised import Packed
 from jaxrlhf.training.config import RunConfig
@@ -36,7 +37,6 @@ from jaxrlhf.training.loop import Outcome, run_job
 from jaxrlhf.training.progress import Say, print_now
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
-from jaxrlhf.training.runtime import release_freed_memory
 from jaxrlhf.training.samples import has_tokens, sample_lines, sample_records
 from jaxrlhf.training.setup import Setup
 from jaxrlhf.training.speed import ppo_flops

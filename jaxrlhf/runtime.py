@@ -1,6 +1,7 @@
 """Settings of the process that a run depends on for its speed."""
 
 import ctypes
+import functools
 import importlib.metadata
 import importlib.util
 import platform
@@ -13,6 +14,7 @@ _CACHE_BYTES = 4 * 2**30
 _MALLOC_SETTINGS = {"M_ARENA_MAX": (-8, 1), "M_MMAP_MAX": (-4, 0), "M_TRIM_THRESHOLD": (-1, -1)}
 
 
+@functools.cache
 def prepare_process() -> None:
     keep_freed_memory()
     use_compilation_cache()

@@ -12,7 +12,6 @@ import jax
 
 import jaxrlhf
 from benchmarks.workloads import WORKLOADS, write_inputs
-from jaxrlhf.runtime import keep_freed_memory
 
 WORDS = ["a", "story", "about", "music", "in", "winter"]
 
@@ -73,7 +72,6 @@ def compilation(folder):
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
     jax.config.update("jax_enable_compilation_cache", False)
     for workload, parts in {"dense": (files, supervised, evaluation), "groups": (files, compilation)}.items():
         with tempfile.TemporaryDirectory() as inputs:

@@ -14,9 +14,7 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 jax.config.update("jax_num_cpu_devices", 8)
-gc.set_threshold(
-    50_000
-)  # Tracing makes many objects that live on, and collecting them often takes a tenth of the time.
+gc.set_threshold(50_000)  # Frequent collections, among the many objects of tracing, take a tenth of the time.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -111,19 +111,7 @@ def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say, advance
     if watch or (watch is None and jax.default_backend() == "tpu"):
         stop.watch_for_preemption()
     for step in range(done + 1, config.steps + 1):
-        started = time.perf_counter()
-        try:
-            with _profiled(config, step), hosts.together():
-                state, metrics, samples, tokens, flops = job.step(state, step)
-        except InputError:
-            folder.save(step - 1, _saved(state))
-            raise
-        seconds = time.perf_counter() - started
-        metrics |= {
-            "time/step": seconds,
-            "speed/tokens_per_second": tokens / seconds,
-            "speed/peak_share": flops / seconds / peak,
-        }
+        state, metrics, samples = _timed_step(job, folder, state, step, peak)
         say(f"step {step:>{len(str(config.steps))}}/{config.steps}  {job.describe(metrics)}  {_timing(metrics)}")
         advance(step)
         try:
@@ -135,22 +123,41 @@ def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say, advance
             folder.save(step, _saved(state))
             raise
         folder.log(step, metrics, samples)
-
-        reasons, due = zip(*hosts.gather((stop.reason, folder.is_due(step))), strict=True)
-        reason, skipped = next(filter(None, reasons), None), int(state.skipped_in_a_row)
-        if reason or any(due) or skipped >= config.max_skipped_updates:
-            folder.save(step, _saved(state))
-        if skipped >= config.max_skipped_updates:
-            raise TrainingError(
-                f"{skipped} updates in a row had gradients that were not finite, and were skipped; "
-                "look for huge rewards or too high a learning rate"
-            )
-        if reason and step < config.steps:
-            raise Interrupted(f"stopped by {reason} and saved after step {step}; the same command resumes")
+        _save_or_stop(config, folder, stop, state, step)
     if done < config.steps:
         job.finish(state)
     folder.checkpoints.wait()
     return state
+
+
+def _timed_step(
+    job: Job, folder: RunFolder, state: Any, step: int, peak: float
+) -> tuple[Any, dict[str, Any], list[Any]]:
+    started = time.perf_counter()
+    try:
+        with _profiled(job.config, step), hosts.together():
+            state, metrics, samples, tokens, flops = job.step(state, step)
+    except InputError:
+        folder.save(step - 1, _saved(state))
+        raise
+    seconds = time.perf_counter() - started
+    speed = {"speed/tokens_per_second": tokens / seconds, "speed/peak_share": flops / seconds / peak}
+    return state, metrics | {"time/step": seconds} | speed, samples
+
+
+def _save_or_stop(config: JobConfig, folder: RunFolder, stop: StopRequest, state: Any, step: int) -> None:
+    """Whatever one host wants, all do."""
+    reasons, due = zip(*hosts.gather((stop.reason, folder.is_due(step))), strict=True)
+    reason, skipped = next(filter(None, reasons), None), int(state.skipped_in_a_row)
+    if reason or any(due) or skipped >= config.max_skipped_updates:
+        folder.save(step, _saved(state))
+    if skipped >= config.max_skipped_updates:
+        raise TrainingError(
+            f"{skipped} updates in a row had gradients that were not finite, and were skipped; "
+            "look for huge rewards or too high a learning rate"
+        )
+    if reason and step < config.steps:
+        raise Interrupted(f"stopped by {reason} and saved after step {step}; the same command resumes")
 
 
 def _evaluate(job: Job, folder: RunFolder, state: Any, step: int, say: Say) -> dict[str, Any]:

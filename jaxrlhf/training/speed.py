@@ -1,5 +1,6 @@
 """How much arithmetic a step needs, and how much of the devices' peak that is."""
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -45,11 +46,12 @@ def ppo_flops(
     return forward * (2 + update) + of_critic + sum(map(trunk_flops, rewards)) * (prompt_tokens + new_tokens)
 
 
+@functools.cache
 def measure_peak_flops(dtype: str) -> float:
     """One device's best rate on a large matrix product. It takes a fraction of a second."""
-    size = 1024 if jax.default_backend() == "cpu" else 8192
+    size = 1536 if jax.default_backend() == "cpu" else 8192
     x, seconds = jnp.ones((size, size), dtype), []
-    for _ in range(8):
+    for _ in range(12):
         started = time.perf_counter()
         jnp.dot(x, x, precision=matmul_precision(x.dtype)).block_until_ready()
         seconds.append(time.perf_counter() - started)

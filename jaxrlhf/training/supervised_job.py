@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,8 +80,10 @@ class SupervisedJob:
         longest = max(len(example.tokens) for example in (*self.examples, *self.held_out))
         self.width, shards = _MIN_ROW_TOKENS * -(-longest // _MIN_ROW_TOKENS), shard_count("batch", self.mesh)
         # A step's tokens fill about four passes or more, so that the last one wastes little.
-        usual = config.batch.size * np.mean([len(example.tokens) for example in self.examples]) / shards
-        self.rows_per_pass = shards * max(1, int(min(self.config.microbatch_tokens, usual / 4) // self.width))
+        usual = config.batch.size * statistics.fmean(len(example.tokens) for example in self.examples) / shards
+        self.rows_per_pass = shards * max(
+            1, min(self.config.microbatch_tokens // self.width, round(usual / 4 / self.width))
+        )
         fetch_weights([self.base])
 
     def _read(self, table: Table, settings: ExampleConfig, say: Say) -> list[Example]:

@@ -93,6 +93,10 @@ def _saved(state: Any) -> PyTree:
     return state.replace(reference=None)
 
 
+def _device_count(state: Any) -> int:
+    return jax.tree.leaves(state)[0].sharding.num_devices
+
+
 def _resume(job: Job, folder: RunFolder) -> Any:
     state = job.start()
     if not folder.checkpoints.latest:
@@ -101,17 +105,15 @@ def _resume(job: Job, folder: RunFolder) -> Any:
 
 
 def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say, advance: Callable[[int], None]) -> Any:
-    device_peak = measure_peak_flops(job.config.dtype)  # Now, while nothing else is running.
     config, state, done = job.config, _resume(job, folder), folder.checkpoints.latest
-    count = jax.tree.leaves(state)[0].sharding.num_devices
-    devices, peak = f"{count} {jax.default_backend()} device(s)", count * device_peak
+    devices = f"{_device_count(state)} {jax.default_backend()} device(s)"
     say(f"Resuming after step {done} on {devices}." if done else f"Training on {devices}; the first step compiles.")
     stop.deferred = True
     watch = config.checkpoint.watch_preemption
     if watch or (watch is None and jax.default_backend() == "tpu"):
         stop.watch_for_preemption()
     for step in range(done + 1, config.steps + 1):
-        state, metrics, samples = _timed_step(job, folder, state, step, peak)
+        state, metrics, samples = _timed_step(job, folder, state, step)
         say(f"step {step:>{len(str(config.steps))}}/{config.steps}  {job.describe(metrics)}  {_timing(metrics)}")
         advance(step)
         try:
@@ -130,9 +132,7 @@ def _run_steps(job: Job, folder: RunFolder, stop: StopRequest, say: Say, advance
     return state
 
 
-def _timed_step(
-    job: Job, folder: RunFolder, state: Any, step: int, peak: float
-) -> tuple[Any, dict[str, Any], list[Any]]:
+def _timed_step(job: Job, folder: RunFolder, state: Any, step: int) -> tuple[Any, dict[str, Any], list[Any]]:
     started = time.perf_counter()
     try:
         with _profiled(job.config, step), hosts.together():
@@ -141,6 +141,7 @@ def _timed_step(
         folder.save(step - 1, _saved(state))
         raise
     seconds = time.perf_counter() - started
+    peak = _device_count(state) * measure_peak_flops(job.config.dtype)  # Once, when the first step has warmed all up.
     speed = {"speed/tokens_per_second": tokens / seconds, "speed/peak_share": flops / seconds / peak}
     return state, metrics | {"time/step": seconds} | speed, samples
 

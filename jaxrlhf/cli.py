@@ -147,7 +147,7 @@ def generate(
         responses = jaxrlhf.generate(model, prompts, chat=chat, samples=samples, seed=seed, **sampling)
     for index, response in enumerate(responses):
         typer.secho(f"> {printable(prompts[index // samples])}", bold=True)
-        typer.echo(printable(response, keep="\n\t") + "\n")
+        typer.echo(printable(response, prose=True) + "\n")
 
 
 @app.command()

@@ -18,6 +18,10 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def printable(text: str, keep: str = "") -> str:
-    """With control characters spelt out, but for those to `keep`, so that it cannot drive a terminal or a page."""
-    return "".join(x if x.isprintable() or x in keep else repr(x)[1:-1] for x in text)
+def printable(text: str, *, prose: bool = False) -> str:
+    """With control characters spelt out, so that it cannot drive a terminal or a page.
+
+    `prose` keeps its lines, tabs, special spaces and joiners.
+    """
+    kept = "\n\t\xa0\u200c\u200d\u202f\u3000" * prose
+    return "".join(x if x.isprintable() or x in kept else repr(x)[1:-1] for x in text)

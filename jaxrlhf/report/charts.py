@@ -22,7 +22,6 @@ _TITLES = {
     "accuracy": "Accuracy",
     "eval/loss": "Held-out loss",
     "eval/accuracy": "Held-out accuracy",
-    "time/step": "Seconds a step",
 }
 
 

@@ -48,7 +48,7 @@ def render(runs: Sequence[Run]) -> str:
         loader=jinja2.PackageLoader("jaxrlhf.report", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value, keep="\n\t") if type(value) is str else value,
+        finalize=lambda value: printable(value, prose=True) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )

@@ -55,7 +55,7 @@ def test_gae_is_the_discounted_sum_of_errors_over_the_real_tokens(rewards, value
     )
     assert not advantages[~mask].any() and not returns[~mask].any()
     for row, real in enumerate(mask):
-        errors = rewards[row, real] + gamma * np.append(values[row, real], 0)[1:] - values[row, real]
+        errors = rewards[row, real] + gamma * np.pad(values[row, real], (0, 1))[1:] - values[row, real]
         expected = [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
         assert_allclose(advantages[row, real], expected, atol=1e-4)
         assert_allclose(returns[row, real], expected + values[row, real], atol=1e-4)

@@ -247,5 +247,7 @@ def test_bad_input_is_refused_before_any_call(cloud, arguments, settings, messag
 
 def test_the_manuals_dry_run(cloud):
     lines = (ROOT / "docs/tpu-scripts.md").read_text().split("```bash\n")[1].splitlines()[:2]
-    output = subprocess.check_output(["bash", "-ec", "\n".join(lines)], cwd=ROOT, env=cloud.env, text=True)
+    output = subprocess.check_output(
+        ["bash", "-ec", "\n".join(lines)], cwd=ROOT, env=cloud.env, text=True, stderr=subprocess.STDOUT
+    )
     assert "create jaxrlhf-v6e-32 " in output and cloud.calls() == []

@@ -111,7 +111,7 @@ def test_too_little_disk_is_found_before_compiling(settings, monkeypatch):
 
 def test_running_out_of_memory_names_the_settings(settings):
     def greedy(rewards, *_):
-        huge = jax.lax.while_loop(lambda x: x[0, 0] < 0, jnp.negative, jnp.full((2**23, 2**23), rewards[0, 0]))
+        huge = jax.lax.while_loop(lambda x: x[0, 0] < 0, jnp.negative, jnp.full((9_999_991, 9_999_991), rewards[0, 0]))
         return rewards + huge[0, 0], rewards
 
     with pytest.raises(jaxrlhf.TrainingError, match="out of device memory.*compute.microbatch_tokens"):

@@ -33,6 +33,7 @@ def write_run(folder, config="kl: {coef: 0.1}", text="fine", **changed):
     rows = [{"step": n + 1} | {name: line[n] for name, line in lines.items()} for n in range(STEPS)]
     tiny.write_jsonl(folder / "metrics.jsonl", rows)
     sample = {"prompt": [{"role": text, "content": text}], "completion": text, "finished": True, "score": None}
+    sample["rewards"] = {"per_token": 1.0}
     tokens = {"text": [text, " b", " c"], "kl": [0.0, 1.0, 1.0], "advantage": [-2.0, 1.0, None]}
     samples = [sample | {"step": n} | ({"per_token": tokens} if n < 35 else {}) for n in (1, 1, 10, 30, 30, 35)]
     tiny.write_jsonl(folder / "samples.jsonl", samples)

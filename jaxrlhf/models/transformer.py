@@ -44,7 +44,7 @@ def _apply_layer(layer: DecoderLayer, remat: bool, params: PyTree, *arguments: A
         apply = jax.checkpoint(apply)
     elif platform() == "cpu":  # What lies between the products is more than half of the memory, and little work.
         apply = jax.checkpoint(apply, policy=jax.checkpoint_policies.save_only_these_names(PRODUCT))
-    with _inlining(True):
+    with _inlining(True):  # Of JAX's own jitted functions, which would inherit the caller's ban.
         return apply({"params": params}, *arguments)
 
 

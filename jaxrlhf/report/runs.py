@@ -42,7 +42,7 @@ def read_run(folder: str) -> Run:
         names = dict.fromkeys(["step", *(name for row in rows for name in row)])
         columns = {name: np.array([row.get(name) for row in rows], float) for name in names}
         settings = dict(_flatten(YAML(typ="safe", pure=True).load(config) or {}))
-        lines = [line for line in _whole_lines(samples) if b'"per_token"' in line]
+        lines = [line for line in _whole_lines(samples) if b'"per_token": {"text": ' in line]
         shown = _one_step(iter(lines)) | _one_step(reversed(lines))
     except (AttributeError, KeyError, TypeError, ValueError, YAMLError) as error:
         raise InputError(f"cannot read the run in {folder}: {first_line(error)}") from error

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib.util
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,7 +39,10 @@ def _tensorboard(config: JobConfig, done: int) -> Iterator[Tracker]:
                 writer.add_scalar(name, value, step)
 
     # The purge hides the steps after the checkpoint, which are about to be repeated.
-    with tensorboardX.SummaryWriter(f"{config.output_dir}/tensorboard", purge_step=done + 1, flush_secs=30) as writer:
+    # Files are named by the second, so without a suffix a quick resume would overwrite the last one.
+    with tensorboardX.SummaryWriter(
+        f"{config.output_dir}/tensorboard", purge_step=done + 1, flush_secs=30, filename_suffix=f".{time.time_ns()}"
+    ) as writer:
         yield log
 
 

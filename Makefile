@@ -1,44 +1,47 @@
+# The tests' oracles need the Python in .python-version. The product runs on that one and on the newest.
 PYTHON ?= python3
+TEST_PYTHON := $(shell cat .python-version)
+NEWEST_PYTHON := 3.15
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+
+# $(call environment,PYTHON,WHAT) makes the target's folder anew, so that no older Python or library stays in it.
+define environment
+	$(1) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '$(2)'
+	touch $@
+endef
 
 .PHONY: demo test test-newest lint bench docs
 
-demo: .venv/installed
-	$(BIN)/jaxrlhf train configs/sentiment.yaml
+demo: .venv-demo/ready
+	.venv-demo/bin/jaxrlhf train configs/sentiment.yaml
 
-test: .venv/installed-dev
+test: .venv/ready
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
-test-newest: .venv-newest/installed
-	.venv-newest/bin/pytest --numprocesses 2 -m 'not oracle' $(ARGS)
+test-newest: .venv-newest/ready
+	.venv-newest/bin/pytest --numprocesses 2 -m 'newest and not oracle' $(ARGS)
 
-lint: .venv/installed-dev
+lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/shellcheck -x .ci/run */*.sh examples/*/*.sh
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/installed
-	$(BIN)/python -m benchmarks.compare $(ARGS)
+bench: .venv-demo/ready
+	.venv-demo/bin/python -m benchmarks.compare $(ARGS)
 
-docs: .venv/installed
+docs: .venv/ready
 	$(BIN)/python docs/write_configuration.py
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+.venv-demo/ready: pyproject.toml constraints.txt
+	$(call environment,$(PYTHON),.)
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
-	touch $@
+# PYENV_VERSION is for those who use pyenv, and is harmless to others.
+.venv/ready: EXTRAS := test,oracles,lint
+.venv/ready: pyproject.toml constraints.txt .python-version
+	$(call environment,PYENV_VERSION=$(TEST_PYTHON) python$(TEST_PYTHON),.[$(EXTRAS)])
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[test,oracles,lint]'
-	touch $@ .venv/installed
-
-# Python 3.12 gets the newest JAX. This environment has no PyTorch. The variable is for those who use pyenv.
-.venv-newest/installed: pyproject.toml constraints.txt
-	PYENV_VERSION=3.12 python3.12 -m venv $(@D)
-	$(subst $(BIN),$(@D)/bin,$(INSTALL)) '.[test]'
-	touch $@
+.venv-newest/ready: pyproject.toml constraints.txt
+	$(call environment,PYENV_VERSION=$(NEWEST_PYTHON) python$(NEWEST_PYTHON),.[test])

@@ -17,9 +17,9 @@ class Peer:
 
 
 PEERS = {
-    "trl-ppo": Peer("TRL 1.12.0", "run_trl_ppo", ("trl==1.12.0", "torch==2.13.0", "requests")),  # Its last with PPO.
-    "trl-grpo": Peer("TRL 1.21.0", "run_trl_grpo", ("trl==1.21.0", "torch==2.13.0", "requests")),
-    "tunix": Peer("Tunix 0.1.7", "run_tunix", ("google-tunix==0.1.7", "jax{cuda}==0.11.2"), "python3.12"),
+    "trl-ppo": Peer("TRL 1.12.0", "run_trl_ppo", ("trl==1.12.0", "torch==2.16.0", "requests")),  # Its last with PPO.
+    "trl-grpo": Peer("TRL 1.21.0", "run_trl_grpo", ("trl==1.21.0", "torch==2.16.0", "requests")),
+    "tunix": Peer("Tunix 0.1.7", "run_tunix", ("google-tunix==0.1.7", "jax{cuda}==0.11.2"), "python3.14"),
 }
 
 
@@ -32,7 +32,7 @@ def install(name: str, device: str) -> Path:
         try:
             subprocess.run([peer.python, "-m", "venv", folder], check=True)
             subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements], check=True)
-        except (OSError, subprocess.CalledProcessError):
+        except OSError, subprocess.CalledProcessError:
             sys.exit(
                 f"could not install {peer.title} with {peer.python}; give an environment with --python {name}=PATH"
             )

@@ -1,12 +1,9 @@
 import gc
-import importlib.metadata
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-# Tiny models spend their time compiling. The older emitters, which later versions lack, need half as long for them.
+# Tiny models spend their time compiling.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax

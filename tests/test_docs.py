@@ -89,7 +89,6 @@ def test_the_row_and_the_function_on_the_page_on_rewards_fit_each_other():
     assert is_chat(row["prompt"]) and names["correct"](completions=replies, answer=[row["answer"]] * 2) == [1, 0]
 
 
-@pytest.mark.slow
 def test_the_benchmarks_command_prints_its_table():
     command = [sys.executable, "-m", "benchmarks.compare", "groups", "--no-peer", "--shape=tiny", "--steps=3"]
     table = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout

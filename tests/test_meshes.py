@@ -33,7 +33,7 @@ def two_steps(shape):
     return jax.device_get((state, first, second))
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 2), *map(tiny.slow, [(8, 1, 1), (1, 8, 1), (1, 2, 4)])])
+@pytest.mark.parametrize("shape", [(2, 2, 2), (8, 1, 1), (1, 8, 1), (1, 2, 4)])
 def test_a_mesh_matches_one_device(shape):
     chex.assert_trees_all_close(two_steps(shape), two_steps((1, 1, 1)), rtol=1e-5, atol=2e-6)
 

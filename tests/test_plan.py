@@ -35,11 +35,9 @@ def measure(architecture, config, prompt_width, mesh=(1, 1, 1)):
     ("architecture", "prompts", "tokens", "mesh", "settings"),
     [
         (shaped(tiny.GPT2, 50257, 512, 2048, 3, 8), 32, 48, (1, 1, 1), {"critic": {"kind": "separate"}}),
-        tiny.slow(
-            shaped(tiny.LLAMA, 16000, 384, 1024, 3, 3), 16, 200, (1, 1, 1), {"compute": {"microbatch_tokens": 4096}}
-        ),
-        tiny.slow(shaped(tiny.LLAMA, 64000, 1024, 4096, 3, 4), 32, 128, (1, 4, 2), {}),
-        tiny.slow(
+        (shaped(tiny.LLAMA, 16000, 384, 1024, 3, 3), 16, 200, (1, 1, 1), {"compute": {"microbatch_tokens": 4096}}),
+        (shaped(tiny.LLAMA, 64000, 1024, 4096, 3, 4), 32, 128, (1, 4, 2), {}),
+        (
             shaped(tiny.LLAMA, 8000, 256, 1024, 12, 2),
             16,
             120,

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.oracle, pytest.mark.hub]
 TEXTS = ["Hello", "The film was a delight from start to finish.", "I would not go back: cold food, and rude staff"]
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", tiny.slow("HuggingFaceTB/SmolLM2-135M-Instruct")])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", ("HuggingFaceTB/SmolLM2-135M-Instruct")])
 def test_logits_before_and_after_training_and_export(name, tmp_path):
     model, params = jaxrlhf.load_pretrained(name, mesh=tiny.one_device())
     rows, architecture = model.tokenizer(TEXTS).input_ids, model.architecture

@@ -54,7 +54,7 @@ def test_donation_spares_the_weights_that_the_state_was_made_from():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, tiny.slow({"critic": {"kind": "separate", "per": "prompt"}}), tiny.slow({"algorithm": {"name": "rloo"}})],
+    [{}, ({"critic": {"kind": "separate", "per": "prompt"}}), ({"algorithm": {"name": "rloo"}})],
 )
 def test_training_converges_to_the_known_optimum(settings):
     """pi*(y|x) is proportional to ref(y|x) exp(r(x, y) / coef), over all responses of up to three of four tokens."""

@@ -22,7 +22,7 @@ STUBS = {
     "curl": "exit 1",
     "sudo": 'echo "$*" >>"$CLOUD/sudo"; [[ $1 != blkid ]]',
     "uv": """
-        if [[ $1 == venv ]]; then mkdir -p venv/bin; exit; fi
+        if [[ $1 == venv ]]; then mkdir venv venv/bin && echo "$3" >venv/version; exit; fi
         [[ -f pyproject.toml && -f constraints.txt && -f jaxrlhf/cli.py && ! -e $CLOUD/broken ]] || exit 1
         ln -sf "$CLOUD/bin/train" ../venv/bin/jaxrlhf""",
     # Launch N does what line N of `runs` says.
@@ -118,6 +118,17 @@ def test_a_v6e_slice_from_creation_to_deletion(cloud):
 
     cloud.run("delete")
     assert cloud.resources() == {}
+
+
+def test_an_older_environment_is_replaced(cloud):
+    cloud.run("create")
+    cloud.run("install")
+    (version,) = cloud.folder.glob("vms/*/jaxrlhf-work/venv/version")
+    version.write_text("3.11")
+    shutil.copy(cloud.folder / "bin/train", version.parent / "bin/python")
+    cloud.run("install")
+    assert version.read_text() == (ROOT / ".python-version").read_text()
+    assert not (version.parent / "bin/python").exists()
 
 
 def test_a_v5e_gets_a_data_disk_above_100_gb(cloud):

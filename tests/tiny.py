@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 import tokenizers
 import transformers
 
@@ -165,7 +164,3 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)

@@ -6,5 +6,5 @@
 source "$(dirname "$0")/lib/common.sh"
 (($# == 0)) || usage
 
-pack "$SCRIPTS/.." pyproject.toml constraints.txt README.md LICENSE jaxrlhf
+pack "$SCRIPTS/.." .python-version pyproject.toml constraints.txt README.md LICENSE jaxrlhf
 workers_do packed install

@@ -1,7 +1,6 @@
 """Demonstrations and preference pairs, in the layouts that TRL reads."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -11,7 +10,7 @@ from jaxrlhf.errors import InputError
 from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.io.prompts import is_chat
 from jaxrlhf.io.tables import Table, TableConfig
-from jaxrlhf.io.text import Messages, Prompt
+from jaxrlhf.io.text import Messages, Prompt, shared_length
 
 Text = tuple[list[int], list[bool]]
 """Token ids, and whether each is trained on."""
@@ -71,7 +70,7 @@ def _conversation(model: Pretrained, messages: Messages, first: int) -> Iterator
                 model.codec.render(messages[:index], add_generation_prompt=True),
                 model.codec.render(messages[: index + 1]),
             )
-            turns.append((closed.rstrip(), len(os.path.commonprefix([opened, closed]))))  # noqa: RUF071
+            turns.append((closed.rstrip(), shared_length(opened, closed)))
     if not turns:
         raise InputError("there is no reply from the assistant to learn")
     whole = turns[-1][0]

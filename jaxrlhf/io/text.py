@@ -14,6 +14,12 @@ Messages = list[dict[str, Any]]
 Prompt = str | Messages
 
 
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the longest beginning that two sequences share."""
+    differences = (index for index, (x, y) in enumerate(zip(first, second, strict=False)) if x != y)
+    return next(differences, min(len(first), len(second)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Codec:
     tokenizer: Any

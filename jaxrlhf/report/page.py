@@ -1,7 +1,7 @@
 """`jaxrlhf report`: one HTML file with no scripts, which loads nothing."""
 
+import itertools
 import os
-import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -70,8 +70,10 @@ def render(runs: Sequence[Run]) -> str:
 
 def _names(runs: Sequence[Run]) -> list[str]:
     """What is left of the folders' paths after the part that they share."""
-    shared = os.path.commonprefix([posixpath.dirname(run.folder).split("/") for run in runs])  # noqa: RUF071
-    return ["/".join(run.folder.split("/")[len(shared) :]) for run in runs]
+    paths = [run.folder.split("/") for run in runs]
+    levels = zip(*(path[:-1] for path in paths), strict=False)
+    shared = list(itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+    return ["/".join(path[len(shared) :]) for path in paths]
 
 
 def _differences(runs: Sequence[Run]) -> dict[str, list[Any]]:

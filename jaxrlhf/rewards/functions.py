@@ -151,5 +151,5 @@ def _plain(value: Any) -> Any:
 def _as_float(value: Any) -> float:
     try:
         return math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
+    except TypeError, ValueError, OverflowError, RuntimeError:
         return math.nan

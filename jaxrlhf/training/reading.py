@@ -4,7 +4,7 @@ import difflib
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic
 from ruamel.yaml import YAML, YAMLError
@@ -13,7 +13,6 @@ from jaxrlhf.errors import InputError, first_line
 from jaxrlhf.settings import Settings
 from jaxrlhf.training.config import RunConfig
 
-Config = TypeVar("Config", bound=Settings)
 ConfigSource = str | Path | Mapping[str, Any]
 
 
@@ -22,7 +21,9 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
     return read_config(RunConfig, source, overrides)
 
 
-def read_config(kind: type[Config], source: Config | ConfigSource, overrides: Sequence[str] = ()) -> Config:
+def read_config[Config: Settings](
+    kind: type[Config], source: Config | ConfigSource, overrides: Sequence[str] = ()
+) -> Config:
     """Reads a YAML file or a dict, then applies `dotted.key=value` overrides.
 
     Input paths in a file are relative to that file; `output_dir` and all others, to the working directory.

@@ -30,9 +30,11 @@ do_install() {
   # The images come with Python 3.10. uv fetches a newer one without apt, whose lock is often held after boot.
   PATH=$WORK/uv:$PATH
   command -v uv >/dev/null || curl -fsSL https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=$WORK/uv sh
-  [[ -x venv/bin/python ]] || uv venv --python 3.11 venv
+  # The environment is made anew, so that no older Python or library stays in it. uv's cache makes that quick.
+  rm -rf venv
+  uv venv --python "$(<source/.python-version)" venv
   cd source
-  uv pip install --quiet --python ../venv/bin/python --reinstall-package jaxrlhf -c constraints.txt '.[tpu,tensorboard,wandb]' ||
+  uv pip install --quiet --python ../venv/bin/python -c constraints.txt '.[tpu,tensorboard,wandb]' ||
     exit "$FAILED"
   echo installed
 }

@@ -13,7 +13,6 @@ rewards:
   - {builtin: numeric_answer}
 sampling: {max_new_tokens: 256}
 batch: {prompts: 256, minibatches: 4}
-algorithm: {lam: 1.0}
 critic: {kind: separate, coef: 1.0, learning_rate: 1e-5}
 kl: {coef: 0.001}
 optimizer: {learning_rate: 1e-6}

@@ -10,8 +10,9 @@ rewards:
   - {model: ../runs/tldr_reward/model, name: preference}
 sampling: {max_new_tokens: 53, temperature: 0.7}
 batch: {prompts: 512, epochs: 4, minibatches: 1}
+# A lambda of 0.95 is the paper's. It suits short responses and a critic that starts from the reward model.
 algorithm: {gamma: 1.0, lam: 0.95, clip: 0.2}
-critic: {kind: separate, model: ../runs/tldr_reward/model, coef: 0.1, clip: 0.2}
+critic: {kind: separate, model: ../runs/tldr_reward/model, coef: 0.1, clip: 0.2, lam: 0.95}
 kl: {coef: 0.05}
 unfinished: {score: -1}
 optimizer: {learning_rate: 3e-6, eps: 1e-5, schedule: linear, decay_steps: 1953, max_grad_norm: null}

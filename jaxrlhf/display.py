@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 def summarize(record: Any) -> str:
     """A `repr` for a dataclass of arrays: a line for each field, with no weights fetched or printed."""
-    fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.repr}
     lines = [f"  {name}: {_describe(value)}" for name, value in fields.items() if value is not None]
     return "\n".join([f"{type(record).__name__}(", *lines, ")"])
 

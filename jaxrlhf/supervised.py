@@ -15,7 +15,7 @@ from jaxtyping import Array, Int, PyTree
 from jaxrlhf.display import summarize
 from jaxrlhf.learning.accumulate import Metrics, sum_over_passes
 from jaxrlhf.learning.config import LearningConfig
-from jaxrlhf.learning.optimizer import apply_if, judge, make_optimizer
+from jaxrlhf.learning.optimizer import apply_if, at_update, judge, make_optimizer
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import Classifier, head_input
 from jaxrlhf.models.layout import Inputs, place
@@ -159,14 +159,20 @@ def packed_means(
 
 @functools.partial(jax.jit, static_argnames=("architecture", "config", "centering"), donate_argnums=0)
 def supervised_step(
-    state: SupervisedState, batch: Packed, architecture: Architecture, config: LearningConfig, centering: float = 0.0
+    state: SupervisedState,
+    batch: Packed,
+    done: int,
+    architecture: Architecture,
+    config: LearningConfig,
+    centering: float = 0.0,
 ) -> tuple[SupervisedState, Metrics]:
-    """One update, on pairs for a classifier and on next tokens otherwise. It donates `state`."""
+    """The update after `done` steps, on pairs for a classifier and on next tokens otherwise. It donates `state`."""
     with on_mesh_of(state):
         weights = cast_weights(state.trained, config.dtype)
         grads, metrics = packed_means(weights, state.reference, batch, architecture, config, centering)
         sound, skipped, judged = judge(grads, (batch.targets >= 0).any(), state.skipped_in_a_row)
-        trained, opt_state = apply_if(sound, make_optimizer(config.optimizer), grads, state.trained, state.opt_state)
+        opt_state = at_update(state.opt_state, done)
+        trained, opt_state = apply_if(sound, make_optimizer(config.optimizer), grads, state.trained, opt_state)
         metrics |= judged | {"optimizer/learning_rate": opt_state.hyperparams["learning_rate"]}
         return constrain_weights(SupervisedState(trained, state.reference, opt_state, skipped)), constrain(metrics)
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import jaxrlhf
 from tests import tiny
-from tests.test_update import CONFIG, SCORES, SGD, descend, fixed_rollout, targets_of
+from tests.test_update import CONFIG, RESPONSES, SCORES, SGD, descend, fixed_rollout, targets_of
 
 both = chex.variants(with_jit=True, without_jit=True)
 A = jnp.array
@@ -87,10 +87,11 @@ def test_each_algorithm_has_its_own_defaults_and_given_settings_win():
             config.algorithm.whiten_advantages,
         )
 
-    assert summary("ppo") == ("reward", "k1", 0.05, "token", True)
+    assert summary("ppo") == ("reward", "k1", 0.02, "token", True)
     assert summary("grpo") == ("loss", "k3", 0.04, "sequence", False)
     assert summary("rloo") == ("reward", "k1", 0.03, "constant", False)
     assert summary("grpo", kl={"placement": "reward", "coef": 0.05})[:3] == ("reward", "k1", 0.05)
+    assert jaxrlhf.PPOConfig(algorithm={"name": "grpo"}).batch.rows == 128
     with pytest.raises(ValueError, match="samples_per_prompt to 2"):
         summary("rloo", batch={"samples_per_prompt": 1})
     with pytest.raises(ValueError, match="no critic"):
@@ -128,7 +129,7 @@ def test_during_warm_up_only_the_critic_learns_and_at_its_own_rate():
     close(abs(second.policy["trunk"]["norm"]["scale"] - start.policy["trunk"]["norm"]["scale"]), 1e-2)
 
 
-def test_whitened_rewards_have_spread_one_and_keep_their_mean():
+def test_whitened_rewards_have_spread_one():
     rollout = fixed_rollout(tiny.state(CONFIG), CONFIG)
     plain, whitened = (
         np.asarray(targets_of(rollout, SCORES, tiny.config(algorithm={"whiten_rewards": x})).rewards)[
@@ -136,14 +137,58 @@ def test_whitened_rewards_have_spread_one_and_keep_their_mean():
         ]
         for x in (False, True)
     )
-    close(whitened, (plain - plain.mean()) / plain.std() + plain.mean())
+    close(whitened, plain / plain.std())
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo", "ppo"])
+def test_whitening_rewards_does_not_pay_for_length(name):
+    config = tiny.config(
+        algorithm={"name": name, "whiten_rewards": True}, batch={"prompts": 4, "samples_per_prompt": 2}
+    )
+    targets = targets_of(fixed_rollout(tiny.state(CONFIG), CONFIG), np.ones(8), config)
+    close(targets.advantages, 0)
+
+
+def test_a_constant_denominator_does_not_depend_on_the_padding():
+    config = tiny.config(algorithm={"denominator": "constant"})
+
+    def padded_to_twelve(rollout):
+        responses = jaxrlhf.Sequences.from_lists(RESPONSES, width=12)
+        return fixed_rollout(tiny.state(config, moved=True, optimizer=SGD), config, responses=responses)
+
+    narrow, wide = descend(config)[0], descend(config, change=padded_to_twelve)[0]
+    chex.assert_trees_all_close(narrow["policy"], wide["policy"], atol=1e-5)
+    assert optax.tree.norm(narrow["policy"]) > 0.1
+
+
+@pytest.mark.parametrize("denominator", ["sequence", "constant"])
+def test_the_parts_of_the_loss_add_up_to_the_total(denominator):
+    algorithm = {"denominator": denominator, "entropy_coef": 0.3, "whiten_advantages": False}
+    config = tiny.config(algorithm=algorithm, kl={"placement": "loss"})
+    metrics = descend(config)[1]
+    weights = {"policy": 1, "value": config.critic.coef, "kl": config.kl.coef, "entropy": 0.3}
+    parts = [weight * metrics[f"loss/{name}"] for name, weight in weights.items()]
+    close(sum(parts), metrics["loss/total"])
+    assert min(map(abs, parts)) > 1e-3
 
 
 def test_a_kl_limit_ends_the_epochs_before_the_update_that_finds_it_passed():
     limited = tiny.config(batch={"epochs": 4}, algorithm={"max_approx_kl": 1e-4})
     (change, metrics), (one_update, _) = descend(limited), descend(CONFIG)
     assert metrics["optimizer/updates"] == 1 and metrics["optimizer/skipped"] == 0
-    chex.assert_trees_all_close(change, one_update, atol=1e-5)
+    assert metrics["policy/approx_kl"] > 1e-4
+    chex.assert_trees_all_close(change["policy"], one_update["policy"], atol=1e-5)
+
+
+def test_the_schedule_follows_the_steps_even_if_updates_are_left_out():
+    config = tiny.config(
+        batch={"epochs": 4}, algorithm={"max_approx_kl": 1e-6}, optimizer={"schedule": "linear", "decay_steps": 4}
+    )
+    state, rates = tiny.state(config), []
+    for _ in range(5):
+        state, metrics = jaxrlhf.update(state, fixed_rollout(state, config), SCORES, tiny.GPT2, config)
+        rates.append(metrics["optimizer/learning_rate"] / config.optimizer.learning_rate)
+    close(rates, [1, 0.75, 0.5, 0.25, 0])
 
 
 def test_pretraining_adds_its_weighted_language_model_gradient():

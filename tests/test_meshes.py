@@ -30,7 +30,10 @@ def two_steps(shape):
     with tiny.compilations() as compiled:
         state, second = step(state, tiny.prompts())
     assert compiled == []
-    return jax.device_get((state, first, second))
+    state, first, second = jax.device_get((state, first, second))
+    # The value head's regressions also hold solutions that are not in use, some of them ill-conditioned.
+    fits = {name: fit._replace(slopes=None, errors=None) for name, fit in state.head_fits.items()}
+    return state.replace(opt_state=state.opt_state | {"value_head": fits}), first, second
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 2), (8, 1, 1), (1, 8, 1), (1, 2, 4)])

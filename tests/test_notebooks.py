@@ -32,7 +32,7 @@ def test_states_and_rollouts_print_a_line_for_each_field():
     rollout = jaxrlhf.rollout(state, tiny.prompts(), tiny.GPT2, config)
     leaves = jax.tree.leaves(state.policy)
     assert f"  policy: {sum(x.size for x in leaves):,} numbers in {len(leaves)} arrays, 0.0 MB" in repr(state)
-    assert "  kl_coef: 0.05\n" in repr(state) and len(repr(state).splitlines()) == 10
+    assert "  kl_coef: 0.02\n" in repr(state) and len(repr(state).splitlines()) == 10
     assert "  prompts: tokens int32[8, 5] from 0 to 20, lengths int32[8] from 1 to 5\n" in repr(rollout)
     assert "  step: int32[]\n" in repr(jax.eval_shape(lambda: state))
     assert "  mask: (8, 6)\n" in repr(jax.tree.map(lambda x: x.shape, rollout))

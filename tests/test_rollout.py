@@ -11,6 +11,8 @@ import jaxrlhf
 from jaxrlhf import Sequences
 from tests import tiny
 
+pytestmark = pytest.mark.newest
+
 SCORES = np.linspace(-1, 1, 8)
 
 
@@ -76,6 +78,27 @@ def test_given_tokens_need_the_ids_that_top_k_kept():
     config = tiny.config(sampling={"top_k": 3})
     with pytest.raises(jaxrlhf.InputError, match="kept_ids"):
         jaxrlhf.rollout_from_tokens(tiny.state(config), tiny.prompts(), tiny.prompts(), tiny.GPT2, config)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "token", "kept"),
+    [({"min_new_tokens": 3}, tiny.EOS, None), ({}, tiny.VOCAB + 1, None), ({"top_k": 2}, 9, [7, 8])],
+)
+def test_a_token_that_could_not_have_been_drawn_does_not_pass_as_certain(sampling, token, kept):
+    config = tiny.config(sampling=sampling)
+    state, prompts = tiny.state(config), Sequences.from_lists([[5], [5]])
+    responses = Sequences.from_lists([[7, 8], [7, token]])
+
+    def given(mask=None):
+        kept_ids = kept and jnp.tile(jnp.array(kept), (2, 2, 1))
+        return jaxrlhf.rollout_from_tokens(state, prompts, responses, tiny.GPT2, config, kept_ids=kept_ids, mask=mask)
+
+    with pytest.raises(jaxrlhf.InputError, match="token 1 of response 1 could not have been drawn"):
+        given()
+    assert np.isfinite(given(mask=jnp.array([[1, 1], [1, 0]])).logprobs).all()
+    traced = jax.jit(given)()
+    assert np.isneginf(traced.logprobs).tolist() == [[False, False], [False, True]]
+    assert jaxrlhf.update(state, traced, [0, 1], tiny.GPT2, config)[1]["optimizer/skipped"] == 1
 
 
 def test_each_step_draws_new_responses():

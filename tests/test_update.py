@@ -1,5 +1,6 @@
 """The update on fixed rollouts. With plain gradient descent at rate 1, a change of weights is a gradient."""
 
+import dataclasses
 import functools
 
 import chex
@@ -15,6 +16,8 @@ from jaxrlhf import Sequences
 from jaxrlhf.learning.optimizer import apply_if, learning_rate_schedule, make_optimizer
 from jaxrlhf.ppo.forward import shape_for
 from tests import tiny
+
+pytestmark = pytest.mark.newest
 
 SGD = optax.sgd(1.0)
 CONFIG = tiny.config()
@@ -43,6 +46,17 @@ def test_scores_for_each_token_stay_where_they_are_and_adjustments_land_on_the_l
     scores = np.tile(np.arange(1.0, 7), (8, 1))
     assert targets_of(rollout, scores, CONFIG).rewards[3].tolist() == [1, 2, 3, 0, 0, 0]
     assert targets_of(rollout, scores, tiny.config(score={"clip": 4})).rewards[3].tolist() == [1, 2, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"), [([1, 0, 1], [7, 0, 1]), ([1, 0, 0], [8, 0, 0]), ([0, 1, 1], [0, 7, 1]), ([0, 0, 0], [0] * 3)]
+)
+def test_a_score_on_a_token_that_the_policy_did_not_write_goes_to_the_action_before_it(mask, expected):
+    rollout = fixed_rollout(tiny.state(CONFIG), CONFIG)
+    rollout = rollout.replace(mask=rollout.mask.at[3, :3].set(np.array(mask, bool)))
+    scores = np.zeros((8, 6))
+    scores[3] = [2, 5, 1, np.nan, 99, 99]  # The response has three tokens.
+    assert targets_of(rollout, scores, CONFIG).rewards[3].tolist() == [*expected, 0, 0, 0]
 
 
 def test_scores_are_normalised_over_the_scored_rows_and_then_clipped():
@@ -158,6 +172,60 @@ def test_every_epoch_visits_every_row_once():
 def test_a_loss_that_takes_its_own_mean_is_refused():
     with pytest.raises(jaxrlhf.InputError, match="for each token"):
         descend(CONFIG, loss_fn=lambda predictions, *_: (predictions.logprobs.mean(), {}))
+
+
+def test_scores_as_a_list_of_any_numbers_compile_once():
+    state = tiny.state(CONFIG)
+    rollout = fixed_rollout(state, CONFIG)
+    expected = jaxrlhf.update(state, rollout, np.arange(8.0), tiny.GPT2, CONFIG)[1]
+    with tiny.compilations() as compiled:
+        for scores in ([0, 1.0, 2, 3, 4, 5, 6, 7], [0.0, True, 2, 3.0, 4, 5, 6, 7]):
+            chex.assert_trees_all_equal(jaxrlhf.update(state, rollout, scores, tiny.GPT2, CONFIG)[1], expected)
+    assert compiled == []
+
+
+def test_a_loss_may_be_a_plain_dataclass_whose_fields_change():
+    @dataclasses.dataclass
+    class Constant:
+        value: float
+
+        def __call__(self, predictions, *_):
+            return 0 * predictions.logprobs + self.value, {}
+
+    loss_fn = Constant(1.0)
+    assert descend(CONFIG, loss_fn=loss_fn)[1]["loss/total"] == pytest.approx(1)
+    with tiny.compilations() as compiled:
+        descend(CONFIG, loss_fn=loss_fn)
+    assert not [name for name in compiled if "update" in name]
+    loss_fn.value = -5.0
+    assert descend(CONFIG, loss_fn=loss_fn)[1]["loss/total"] == pytest.approx(-5)
+
+
+def test_an_old_state_takes_a_new_configs_rate_and_coefficient_and_keeps_its_moments():
+    state = tiny.state(CONFIG, moved=True)
+    rollout = fixed_rollout(state, CONFIG)
+    state, _ = jaxrlhf.update(state, rollout, SCORES, tiny.GPT2, CONFIG)
+    changed = tiny.config(optimizer={"learning_rate": 0.4, "schedule": "linear", "decay_steps": 4}, kl={"coef": 0.5})
+    state, metrics = jaxrlhf.update(state, rollout, SCORES, tiny.GPT2, changed)
+    assert_allclose([metrics["optimizer/learning_rate"], metrics["kl/coef"]], [0.3, 0.5], rtol=1e-6)
+    assert optax.tree.get(state.opt_state["policy"].inner_state, "count") == 2
+    _, metrics = jaxrlhf.update(state.replace(kl_coef=state.kl_coef / 2), rollout, SCORES, tiny.GPT2, changed)
+    assert metrics["kl/coef"] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("groups", "options", "message"),
+    [
+        ({"critic": {"kind": "separate"}}, {}, "critic.kind was shared .* now separate"),
+        ({"critic": {"fit": "gradient"}}, {}, "critic.fit was least_squares"),
+        ({"lora": {"rank": 2}}, {}, "lora was None"),
+        ({}, {"optimizer": SGD}, "optimizer was the default"),
+    ],
+)
+def test_a_config_that_needs_another_state_is_refused(groups, options, message):
+    state = tiny.state(CONFIG)
+    with pytest.raises(jaxrlhf.InputError, match=message):
+        jaxrlhf.update(state, fixed_rollout(state, CONFIG), SCORES, tiny.GPT2, tiny.config(**groups), **options)
 
 
 class TestBadBatches:

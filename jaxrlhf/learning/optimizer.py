@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from jaxrlhf.learning.config import OptimizerConfig
 
@@ -43,6 +44,21 @@ def make_optimizer(settings: OptimizerConfig, updates_per_step: int = 1) -> opta
         )
 
     return optax.inject_hyperparams(clipped_adamw)(learning_rate_schedule(settings, updates_per_step))
+
+
+def at_update(opt_state: Any, count: ArrayLike) -> Any:
+    """The default optimiser's state, with its schedule after `count` updates.
+
+    Left alone, a schedule counts only the updates that were applied, and so falls behind the steps of the run.
+    """
+    schedules = jax.tree.map(lambda _: jnp.asarray(count, jnp.int32), opt_state.hyperparams_states)
+    return opt_state._replace(hyperparams_states=schedules)
+
+
+def with_schedule_of(optimizer: optax.GradientTransformation, opt_state: Any) -> Any:
+    """The default optimiser's state, with the learning rate of a new default `optimizer` and its own moments."""
+    fresh: Any = optimizer.init({})
+    return opt_state._replace(hyperparams=fresh.hyperparams, hyperparams_states=fresh.hyperparams_states)
 
 
 def _clip(limit: float) -> optax.GradientTransformation:

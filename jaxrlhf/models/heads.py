@@ -1,4 +1,4 @@
-"""Heads on a trunk: the vocabulary, a classifier's labels, a value."""
+"""Heads on a trunk: the vocabulary, or a classifier's labels."""
 
 import dataclasses
 import functools
@@ -57,15 +57,6 @@ class Classifier(nn.Module):
             pooled = dense(Encoder(shape, name="trunk")(inputs), shape.hidden_size, True, "pooler")
             hidden = ACTIVATIONS[shape.pooler_activation](pooled)
         return dense(hidden.astype(jnp.float32), len(shape.labels), not shape.causal, "score")
-
-
-class ValueHead(nn.Module):
-    """It starts at zero, so that its first gradients do not disturb a trunk that it shares with the policy."""
-
-    @nn.compact
-    def __call__(self, hidden: Float[Array, "*shape embed"]) -> Float[Array, "*shape"]:
-        layer = nn.Dense(1, kernel_init=nn.initializers.zeros, precision=jax.lax.Precision.HIGHEST, name="value")
-        return layer(hidden.astype(jnp.float32))[..., 0]
 
 
 def random_params(architecture: Architecture, key: PRNGKeyArray) -> PyTree:

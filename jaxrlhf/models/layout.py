@@ -79,7 +79,7 @@ def align_to_response(outputs: Array, prompt_lengths: Int[Array, " batch"], resp
 def place(lengths: Sequence[int], width: int) -> np.ndarray:
     """Where each piece starts in flattened rows of `width`: longest first, each in the first row with room."""
     used, starts = np.zeros((2, len(lengths)), int)
-    for index in np.argsort(np.negative(lengths), kind="stable"):
+    for index in np.argsort(np.negative(lengths), kind="stable").tolist():
         row = np.flatnonzero(used + lengths[index] <= width)[0]
         starts[index] = row * width + used[row]
         used[row] += lengths[index]

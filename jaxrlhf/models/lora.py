@@ -9,6 +9,7 @@ from flax import traverse_util
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrlhf.errors import InputError
+from jaxrlhf.limits import MAX_LORA_RANK
 from jaxrlhf.settings import Settings
 
 Target = Literal["query", "key", "value", "output", "gate", "up", "down"]
@@ -17,7 +18,7 @@ Target = Literal["query", "key", "value", "output", "gate", "up", "down"]
 class LoRAConfig(Settings):
     """If this group is given, only adapters are trained, and the reference is the frozen base itself."""
 
-    rank: int = pydantic.Field(16, ge=1)
+    rank: int = pydantic.Field(16, ge=1, le=MAX_LORA_RANK)
     """Of each adapter."""
     alpha: float = pydantic.Field(32.0, gt=0)
     """An adapter's product is scaled by alpha / rank."""

@@ -38,9 +38,18 @@ class Bans:
 
     def allowed(self, steps: Int[Array, "*shape"], vocab: int) -> Bool[Array, "*shape vocab"]:
         """The ids that may follow `steps` response tokens."""
-        usable = jnp.asarray(np.isin(np.arange(vocab), self.always, invert=True))
-        too_early = jnp.asarray(steps)[..., None] < self.min_new_tokens
-        return usable & ~(too_early & is_stop(jnp.arange(vocab), self.stop_ids))
+        return self._usable(vocab) & ~self._too_early(jnp.arange(vocab), jnp.asarray(steps)[..., None])
+
+    def permits(self, tokens: Int[Array, "*shape"], steps: Int[Array, "*#shape"], vocab: int) -> Bool[Array, "*shape"]:
+        """Whether each of `tokens` may follow `steps` response tokens."""
+        usable = self._usable(vocab).at[tokens].get(mode="fill", fill_value=False, wrap_negative_indices=False)
+        return usable & ~self._too_early(tokens, steps)
+
+    def _usable(self, vocab: int) -> Bool[Array, " vocab"]:
+        return jnp.asarray(np.isin(np.arange(vocab), self.always, invert=True))
+
+    def _too_early(self, tokens: Array, steps: Array) -> Array:
+        return (steps < self.min_new_tokens) & is_stop(tokens, self.stop_ids)
 
 
 class TokenStatistics(NamedTuple):
@@ -69,6 +78,8 @@ def token_statistics(
     ids would hide the mass that the policy has moved. Logits exist for at most `chunk` positions of the batch at a
     time, in the backward pass too. `steps` are the tokens' places in their responses, by default their columns. Chunks
     past the first `used` columns are skipped.
+
+    A token that is banned, or is not among its `kept_ids`, has log-prob -inf.
     """
     chex.assert_rank(tokens, 2)
     for head in filter(None, (policy, reference)):
@@ -79,14 +90,16 @@ def token_statistics(
         ref_hidden, tokens, steps, kept = extras
         allowed = bans.allowed(steps, vocab)
         logits = HeadInput(hidden, table, softcap).logits(temperature)
+        possible = bans.permits(tokens, steps, vocab)
         if kept is None:
             logprobs, ids = masked_log_softmax(logits, allowed), jnp.arange(vocab)
         else:
             logprobs, ids = masked_log_softmax(_columns(logits, kept), kept >= 0), kept
+            possible &= (kept == tokens[..., None]).any(-1)
 
         def of_token(distribution: Array) -> Array:
             # A select, since a gather's gradient is a scatter into an array the size of the logits.
-            return jnp.where(ids == tokens[..., None], distribution, 0.0).sum(-1)
+            return jnp.where(possible, jnp.where(ids == tokens[..., None], distribution, 0.0).sum(-1), -jnp.inf)
 
         if ref_table is None:
             return TokenStatistics(of_token(logprobs), entropy(logprobs), None, None)

@@ -47,15 +47,22 @@ def sequence_logprobs(
     return logprobs + jax.lax.stop_gradient(mean - log_ratio)
 
 
-def loss_weights(mask: Bool[Array, "batch response"], denominator: str) -> Float[Array, "batch response"]:
+def loss_weights(
+    mask: Bool[Array, "batch response"], denominator: str, max_new_tokens: int | None = None
+) -> Float[Array, "batch response"]:
     """Each token's share of the loss. Rows with no tokens do not count.
 
-    token: 1 / all tokens; sequence: 1 / (rows x the row's tokens); constant: 1 / (rows x the width).
+    token: 1 / all tokens; sequence: 1 / (rows x the row's tokens); constant: 1 / (rows x `max_new_tokens`),
+    which by default is the width of the mask.
     """
     mask = jnp.asarray(mask, bool)
     chex.assert_rank(mask, 2)
     rows = mask.any(-1).sum()
-    counts = {"token": mask.sum(), "sequence": rows * mask.sum(-1, keepdims=True), "constant": rows * mask.shape[1]}
+    counts = {
+        "token": mask.sum(),
+        "sequence": rows * mask.sum(-1, keepdims=True),
+        "constant": rows * float(max_new_tokens or mask.shape[1]),
+    }
     return mask / jnp.maximum(counts[denominator], 1)
 
 

@@ -7,14 +7,15 @@ from pydantic import Field
 
 from jaxrlhf.errors import InputError
 from jaxrlhf.learning.config import LearningConfig
+from jaxrlhf.limits import MAX_BATCH, MAX_EPOCHS
 from jaxrlhf.sampling.config import SamplingConfig
 from jaxrlhf.settings import Settings
 
-_PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
+_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "grpo": {
         "algorithm": {"denominator": "sequence", "whiten_advantages": False},
         "kl": {"coef": 0.04, "placement": "loss"},
-        "batch": {"samples_per_prompt": 64},
+        "batch": {"samples_per_prompt": 8},
         "optimizer": {"learning_rate": 1e-6},
     },
     "rloo": {
@@ -28,11 +29,11 @@ _PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
 
 
 class BatchConfig(Settings):
-    prompts: int = Field(16, ge=1)
+    prompts: int = Field(16, ge=1, le=MAX_BATCH)
     """Prompts in a step, over all devices."""
-    samples_per_prompt: int = Field(1, ge=1)
+    samples_per_prompt: int = Field(1, ge=1, le=MAX_BATCH)
     """Responses drawn for each prompt."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(1, ge=1, le=MAX_EPOCHS)
     """Passes over a step's responses."""
     minibatches: int = Field(1, ge=1)
     """Optimiser updates in each pass."""
@@ -60,7 +61,7 @@ class AlgorithmConfig(Settings):
     gamma: float = Field(1.0, ge=0, le=1)
     """The discount per token."""
     lam: float | None = Field(None, ge=0, le=1)
-    """GAE's lambda. By default 0.95, or 1 with a per-prompt critic."""
+    """GAE's lambda, for the advantages. By default 1, with which a score reaches every token of a long response."""
     clip: float = Field(0.2, gt=0)
     """How far the probability ratio may move from 1 before its gradient stops."""
     clip_high: float | None = Field(None, gt=0)
@@ -78,7 +79,7 @@ class AlgorithmConfig(Settings):
     pretraining_coef: float = Field(0.0, ge=0)
     """The weight of the language-model loss on the `pretraining` text."""
     whiten_rewards: bool = False
-    """Scale the spread of a step's per-token rewards to 1, and keep their mean."""
+    """Divide a step's per-token rewards by their standard deviation."""
     entropy_coef: float = Field(0.0, ge=0)
     """The weight of the entropy bonus."""
     whiten_advantages: bool = True
@@ -92,24 +93,31 @@ class CriticConfig(Settings):
     """A reward model with one output and the policy's tokenizer, for a separate critic to start from."""
     per: Literal["token", "prompt"] = "token"
     """A value for each token, from the prompt and the response before it; or one baseline, from the prompt alone."""
+    fit: Literal["least_squares", "gradient"] | None = None
+    """How the value head learns. By default it is refitted by least squares after each step. It is trained by gradient
+    if it comes from a `model`, or if a shared critic is given a `learning_rate`."""
+    lam: float = Field(1.0, ge=0, le=1)
+    """GAE's lambda, for the returns that the critic is fitted to. At 1 they are the rewards that really followed."""
     learning_rate: float | None = Field(None, ge=0)
-    """Of the value head and any separate trunk. By default, the policy's."""
+    """Of a separate trunk, and of a head that is trained by gradient. By default, the policy's."""
     warmup_steps: int = Field(0, ge=0)
     """Steps at the start in which only the critic learns."""
     coef: float = Field(0.1, ge=0)
     """The weight of the value loss."""
-    clip: float | None = Field(0.2, gt=0)
-    """How far a value may move within a step before its gradient stops; null turns this off."""
+    clip: float | None = Field(None, gt=0)
+    """How far a value may move within a step before its gradient stops. By default there is no limit."""
 
     @pydantic.model_validator(mode="after")
     def _own_model_is_separate(self) -> Self:
         if self.model is not None and self.kind != "separate":
             raise ValueError("a critic that starts from a model needs kind: separate")
+        if self.fit == "least_squares" and self.kind == "shared" and self.learning_rate is not None:
+            raise ValueError("a shared head that is refitted by least squares has no learning_rate")
         return self
 
 
 class KLConfig(Settings):
-    coef: float = Field(0.05, ge=0)
+    coef: float = Field(0.02, ge=0)
     """The weight of the KL penalty; with a target, its starting value."""
     target: float | None = Field(None, gt=0)
     """The `kl/sequence` to steer towards. It makes the coefficient adaptive."""
@@ -168,41 +176,57 @@ class PPOConfig(LearningConfig):
     score: ScoreConfig = ScoreConfig()
     unfinished: UnfinishedConfig = UnfinishedConfig()
 
-    @pydantic.model_validator(mode="before")
+    @pydantic.model_validator(mode="wrap")
     @classmethod
-    def _with_published_defaults(cls, settings: Any) -> Any:
+    def _with_algorithm_defaults(cls, settings: Any, validate: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
         def given(group: str) -> Any:
             value = settings.get(group, {})
             return value.model_dump(exclude_unset=True) if isinstance(value, Settings) else value
 
         if not isinstance(settings, dict) or not isinstance(given("algorithm"), dict):
-            return settings
-        defaults = _PUBLISHED.get(str(given("algorithm").get("name")), {})
-        return settings | {
-            group: values | given(group) for group, values in defaults.items() if isinstance(given(group), dict)
-        }
+            return validate(settings)
+        defaults = _DEFAULTS.get(str(given("algorithm").get("name")), {})
+        groups = [group for group in defaults if isinstance(given(group), dict)]
+        config = validate(settings | {group: defaults[group] | given(group) for group in groups})
+        for group in groups:  # These remain defaults, which a resumed run may replace with those that it recorded.
+            getattr(config, group).model_fields_set.intersection_update(given(group))
+        return config
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.batch.rows > MAX_BATCH:
+            raise ValueError(f"batch: a step has {self.batch.rows:,} responses, and the limit is {MAX_BATCH:,}")
         self.batch.check_divides(self.batch.rows, shards=1)
         if not self.has_critic and self.batch.samples_per_prompt < 2:
             raise ValueError(
                 f"{self.algorithm.name} compares a prompt's samples: set batch.samples_per_prompt to 2 or more"
             )
-        if not self.has_critic and (self.critic != CriticConfig() or self.algorithm.gamma < 1):
+        # A run's config.yaml spells out these three, whatever its algorithm.
+        asks_for_critic = self.critic.model_dump(exclude_defaults=True, exclude={"clip", "fit", "lam"})
+        if not self.has_critic and (asks_for_critic or self.algorithm.gamma < 1):
             raise ValueError(
                 f"{self.algorithm.name} has no critic and no discount: leave out `critic` and algorithm.gamma"
             )
-        if self.critic.per == "prompt" and self.lam < 1:
-            raise ValueError("algorithm.lam below 1 would bias a per-prompt critic: leave it out or set it to 1")
+        if self.critic.per == "prompt" and min(self.lam, self.critic.lam) < 1:
+            raise ValueError("a lam below 1 would bias a per-prompt critic: leave it out or set it to 1")
         if self.kl.target is not None and self.kl.horizon < self.batch.rows:
             raise ValueError(f"kl.horizon {self.kl.horizon} is less than one step's {self.batch.rows} responses")
         return self
 
     @property
     def lam(self) -> float:
-        default = 0.95 if self.critic.per == "token" else 1.0
-        return default if self.algorithm.lam is None else self.algorithm.lam
+        return 1.0 if self.algorithm.lam is None else self.algorithm.lam
+
+    @property
+    def critic_fit(self) -> str:
+        critic = self.critic
+        head_has_a_rate = critic.kind == "shared" and critic.learning_rate is not None
+        return critic.fit or ("gradient" if critic.model or head_has_a_rate else "least_squares")
+
+    @property
+    def refits_head(self) -> bool:
+        """Whether there is a value head that learns by least squares."""
+        return self.has_critic and self.critic_fit == "least_squares"
 
     @property
     def kl_estimator(self) -> str:
@@ -214,7 +238,11 @@ class PPOConfig(LearningConfig):
         return self.algorithm.name == "ppo"
 
     def resolved(self) -> Self:
-        groups: dict[str, dict[str, Any]] = {"algorithm": {"lam": self.lam}, "kl": {"estimator": self.kl_estimator}}
+        groups: dict[str, dict[str, Any]] = {
+            "algorithm": {"lam": self.lam},
+            "critic": {"fit": self.critic_fit},
+            "kl": {"estimator": self.kl_estimator},
+        }
         return (
             super()
             .resolved()

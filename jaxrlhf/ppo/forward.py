@@ -1,12 +1,9 @@
 """The passes over given responses that the rollout and the update share. They work on packed tokens."""
 
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxrlhf.models.architecture import Architecture
-from jaxrlhf.models.heads import ValueHead
 from jaxrlhf.models.layout import Sequences
-from jaxrlhf.models.lora import adapt
 from jaxrlhf.models.packing import Pass, PassShape, pack_passes, pass_shape, take
 from jaxrlhf.models.placement import cast_weights
 from jaxrlhf.models.transformer import run_decoder
@@ -48,23 +45,6 @@ def response_states(params: PyTree, part: Pass, architecture: Architecture, conf
     """For each response token of the pass, the final hidden state that predicts it."""
     hidden, _ = run_decoder(params, architecture, part.inputs, remat=config.remat)
     return take(hidden, part.predictors)
-
-
-def predict_values(
-    critic: PyTree, state: PPOState, hidden: Hidden, part: Pass, architecture: Architecture, config: PPOConfig
-) -> Float[Array, "shards slots"]:
-    """Each token's value, which has not seen that token. `hidden` is the policy's; of `state`, only what is frozen."""
-    if not critic:
-        return jnp.zeros(part.sources.shape)
-    if config.critic.kind == "separate":
-        params = adapt(state.reference, critic, None if state.critic_architecture else config.lora)
-        hidden = response_states(params, part, state.critic_architecture or architecture, config)
-    return jnp.asarray(ValueHead().apply({"params": critic["head"]}, hidden))
-
-
-def baselines(values: Float[Array, "batch response"], config: PPOConfig) -> Float[Array, "batch response"]:
-    """The first token's value has seen the prompt alone, so it is a per-prompt critic's for the whole response."""
-    return jnp.broadcast_to(values[:, :1], values.shape) if config.critic.per == "prompt" else values
 
 
 def response_statistics(

@@ -32,8 +32,8 @@ class Predictions(NamedTuple):
 LossFn = Callable[[Predictions, Targets, Float[Array, ""], PPOConfig], tuple[PerToken, dict[str, Array]]]
 """(predictions, targets, kl_coef, config) -> (loss, metrics), each for every token.
 
-The update averages them over the real tokens of the whole minibatch, however it is split over passes and devices; the
-loss by `algorithm.denominator`.
+The update averages them over the real tokens of the whole minibatch, however it is split over passes and devices. The
+loss, and the metrics whose names begin with `loss/`, are averaged by `algorithm.denominator`.
 """
 
 
@@ -60,7 +60,8 @@ def ppo_loss(
         metrics |= {"loss/value": value_loss, "value/clip_fraction": clipped}
         loss += config.critic.coef * value_loss
     if settings.entropy_coef:  # Even at weight zero, its gradient would cost passes over the vocabulary.
-        loss += entropy_bonus(predictions.entropy, settings.entropy_coef)
+        metrics["loss/entropy"] = entropy_bonus(predictions.entropy, 1.0)
+        loss += settings.entropy_coef * metrics["loss/entropy"]
     if config.kl.placement == "loss":
         metrics["loss/kl"] = _kl_loss(predictions, targets, config.kl_estimator)
         loss += kl_coef * metrics["loss/kl"]

@@ -15,6 +15,7 @@ from jaxrlhf.models.placement import weight_shardings
 from jaxrlhf.ops.draw import TOP_P_CAP
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.forward import shape_for
+from jaxrlhf.ppo.state import head_parts
 from jaxrlhf.sharding import DECODING, TRAINING, Rules, shard_count
 
 
@@ -46,6 +47,7 @@ def estimate_memory(
     own = jax.eval_shape(lambda x: init_adapters(x, lora, jax.random.key(0)), weights) if lora else weights
     critic_trunk = (param_shapes(critic) if critic else own)["trunk"] if len(trunks) == 2 else {}
     trained = numbers_per_device([own, critic_trunk], mesh)
+    covariances = 4 * len(head_parts(config)) * trunks[-1].hidden_size ** 2 if config.refits_head else 0
 
     response, sampling, shards = config.sampling.max_new_tokens, config.sampling, shard_count("batch", mesh)
     rows = config.batch.rows / shards
@@ -67,7 +69,11 @@ def estimate_memory(
     per_token = max(per_layer) + sum(trunk.layers * x for trunk, x in zip(trunks, stored, strict=True))
     copied_for_decoding = gathers or (size == 2 and not lora)
     return Memory(
-        held={"weights": 4 * trained, "optimiser": 8 * trained, "reference": size * numbers_per_device(weights, mesh)},
+        held={
+            "weights": 4 * trained,
+            "optimiser": 8 * trained + covariances,
+            "reference": size * numbers_per_device(weights, mesh),
+        },
         rollout={
             "weights for decoding": copied_for_decoding * size * numbers_per_device(weights, mesh, DECODING),
             "cache": 2 * size * shape.layers * _local(shape.kv_heads, mesh) * shape.head_size * cached,
@@ -75,7 +81,7 @@ def estimate_memory(
             "reference pass": pass_rows * length * max(per_layer) + 4 * logits + gathers * 2 * size * table + gathered,
         },
         update={
-            "gradients": 4 * trained + gathered,
+            "gradients": 4 * trained + gathered + 2 * covariances,
             "weights for computing": (size == 2) * size * trained + gathered,
             "activations": pass_rows * length * per_token,
             "output head": 3 * logits + ((not lora) + gathers) * size * table + kept_ids,

@@ -36,10 +36,12 @@ def rollout_metrics(
     return metrics
 
 
-def update_metrics(history: Metrics, tokens: Array) -> Metrics:
+def update_metrics(history: Metrics, tokens: Array, within_limit: Array) -> Metrics:
     """One figure for each metric, from its value in each of the step's updates and their counts of tokens."""
     means = {name: (x * tokens).sum() / jnp.maximum(tokens.sum(), 1) for name, x in history.items()}
     return means | {
+        # The minibatch that passed `max_approx_kl` was not applied, and has no weight in the means.
+        "policy/approx_kl": jnp.where(within_limit, means["policy/approx_kl"], history["policy/approx_kl"].max()),
         # Only before the first update is the gap between the sampler and the training pass not learning.
         "policy/logprob_gap": history["policy/logprob_gap"][jnp.argmax(tokens > 0)],
         "optimizer/skipped": history["optimizer/skipped"].sum(),

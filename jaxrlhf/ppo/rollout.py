@@ -6,7 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxrlhf.display import summarize
 from jaxrlhf.errors import InputError
@@ -18,11 +18,10 @@ from jaxrlhf.models.packing import Pass, fill_from_passes, take
 from jaxrlhf.models.placement import cast_weights
 from jaxrlhf.ops.masks import is_stop, last_true, length_mask, masked
 from jaxrlhf.ppo.config import PPOConfig
+from jaxrlhf.ppo.critic import critic_states, head_outputs, values_from
 from jaxrlhf.ppo.forward import (
-    baselines,
     compute_weights,
     pack_responses,
-    predict_values,
     response_states,
     response_statistics,
 )
@@ -96,7 +95,6 @@ def evaluate_samples(
         return _evaluate(state, *rows, samples.hidden, architecture, config).replace(logprobs=samples.logprobs)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "config"))
 def rollout_from_tokens(
     state: PPOState,
     prompts: Sequences,
@@ -111,11 +109,35 @@ def rollout_from_tokens(
 
     There is one prompt for each response. `mask` is false on tokens that the policy did not write, such as a tool's
     output: they are attended to, but not trained on.
+
+    A token on the mask that `config.sampling` could not have drawn is an error. Inside `jax.jit`, where none can be
+    raised, its log-prob is -inf, and the update skips the batch.
     """
     chex.assert_equal_shape_prefix([*prompts, *responses], 1)
     check_context(prompts.tokens.shape[1], responses.tokens.shape[1], architecture)
     if (config.sampling.top_k or config.sampling.top_p) and kept_ids is None:
         raise InputError("with sampling.top_k or top_p, a token's log-prob needs the `kept_ids` that it was drawn from")
+    given = _evaluate_given(state, prompts, responses, mask, kept_ids, architecture, config)
+    impossible = jnp.isneginf(given.logprobs)
+    if not isinstance(impossible, jax.core.Tracer) and impossible.any():
+        row, place = divmod(int(impossible.argmax()), impossible.shape[1])
+        raise InputError(
+            f"token {place} of response {row} could not have been drawn: it is a stop token before min_new_tokens, an "
+            "id that the tokenizer lacks, or not among its `kept_ids`. If the policy did not write it, mask it"
+        )
+    return given
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "config"))
+def _evaluate_given(
+    state: PPOState,
+    prompts: Sequences,
+    responses: Sequences,
+    mask: Array | None,
+    kept_ids: Array | None,
+    architecture: Architecture,
+    config: PPOConfig,
+) -> Rollout:
     real = length_mask(responses.lengths, responses.tokens.shape[1])
     mask = real if mask is None else masked(mask.astype(bool), real)
     with on_mesh_of(state):
@@ -135,7 +157,7 @@ def _evaluate(
     weights = compute_weights(state, config)
     policy, reference = adapt(state.reference, weights["policy"], config.lora), state.reference
 
-    def evaluate(part: Pass) -> tuple[Array, dict[str, Array | None]]:
+    def evaluate(part: Pass) -> tuple[Array, dict[str, PyTree]]:
         hidden = (
             response_states(policy, part, architecture, config)
             if known_hidden is None
@@ -143,14 +165,16 @@ def _evaluate(
         )
         ref_hidden = response_states(reference, part, architecture, config)
         heads = head_input(policy, hidden, architecture), head_input(reference, ref_hidden, architecture)
+        critic_hidden = critic_states(weights["critic"], state, hidden, part, architecture, config)
         return part.sources, {
             **response_statistics(*heads, part, responses.tokens, kept_ids, architecture, config)._asdict(),
-            "values": predict_values(weights["critic"], state, hidden, part, architecture, config),
+            "values": head_outputs(weights["critic"], critic_hidden),
             "ref_hidden": ref_hidden if config.kl_estimator == "exact" else None,
         }
 
     found = fill_from_passes(evaluate, *pack_responses(prompts, responses, mask, architecture, config), mask.shape)
-    found["values"], ref_hidden = baselines(found["values"], config), found.pop("ref_hidden")
+    found["values"] = values_from(found["values"], mask, config)
+    ref_hidden = found.pop("ref_hidden")
     last = last_true(length_mask(responses.lengths, mask.shape[1]))
     finished = (last & is_stop(responses.tokens, architecture.stop_ids)).any(-1)
     found = {name: masked(x, mask) for name, x in found.items()}

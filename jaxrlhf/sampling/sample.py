@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxrlhf.errors import InputError
+from jaxrlhf.limits import MAX_BATCH, MAX_STEP_TOKENS
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.attention import KeyValues, Prefix
 from jaxrlhf.models.layout import Sequences
@@ -25,6 +26,14 @@ def check_context(prompt_width: int, response_width: int, architecture: Architec
         raise InputError(
             f"{prompt_width} prompt tokens and {response_width} new tokens exceed the model's context of "
             f"{architecture.context}"
+        )
+
+
+def check_step_size(responses: int, tokens_each: int) -> None:
+    if responses > MAX_BATCH or responses * tokens_each > MAX_STEP_TOKENS:
+        raise InputError(
+            f"{responses:,} responses of up to {tokens_each:,} tokens with their prompts are too many at once: the "
+            f"limits are {MAX_BATCH:,} responses and {MAX_STEP_TOKENS:,} tokens"
         )
 
 

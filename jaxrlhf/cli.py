@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,9 +14,30 @@ from typing import Annotated, Any
 import typer
 
 import jaxrlhf
+from jaxrlhf import exiting
 from jaxrlhf.errors import InputError, Interrupted, TrainingError, printable
+from jaxrlhf.stopping import listening
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_EXIT_SECONDS = 10.0
+"""How long a command that has ended waits for other threads, such as a reward function's stuck workers."""
+
+
+class _Program(typer.Typer):
+    """Calling it is running the `jaxrlhf` program, which has its process to itself."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        exiting.own_process()
+        try:
+            return super().__call__(*arguments, **options)
+        except BaseException as ending:
+            status = ending.code if isinstance(ending, SystemExit) else 1
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            exiting.exit_after(_EXIT_SECONDS, status if isinstance(status, int) else 1)
+            raise
+
+
+app = _Program(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG.yaml", help="The run's settings.")]
 Overrides = Annotated[
@@ -27,8 +49,6 @@ Coordinator = Annotated[
 HostCount = Annotated[int | None, typer.Option("--hosts", help="How many hosts join the coordinator.")]
 HostIndex = Annotated[int | None, typer.Option(help="Which of them this is, from 0.")]
 
-_EXIT_STATUS = {InputError: 2, Interrupted: 75}
-
 
 @app.callback()
 def main() -> None:
@@ -37,6 +57,9 @@ def main() -> None:
     for name in ("absl", "asyncio"):  # Orbax logs tracebacks of the errors that it also raises.
         logging.getLogger(name).disabled = True
     sys.unraisablehook = _unless_loop_closed
+    import tqdm
+
+    tqdm.tqdm.set_lock(threading.RLock())  # Its own is a semaphore, of which Python warns if the process ends at once.
 
 
 def _unless_loop_closed(unraisable: Any) -> None:
@@ -74,7 +97,7 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = 
         files = {
             folder / file.name: file for file in importlib.resources.files("jaxrlhf").joinpath("starter").iterdir()
         }
-        if taken := [path for path in sorted(files) if path.exists()]:
+        if taken := [path for path in sorted(files) if path.exists(follow_symlinks=False)]:
             raise InputError(f"{taken[0]} exists; choose another folder")
         folder.mkdir(parents=True, exist_ok=True)
         for path, file in files.items():
@@ -100,8 +123,8 @@ def evaluate(
         from jaxrlhf.io.logs import to_json
         from jaxrlhf.training import comparison
 
-        if output and (output.is_dir() or not output.parent.is_dir()):
-            raise InputError(f"--output {output} must be a file in a folder that exists")
+        if output:
+            comparison.check_output(output)
         result = comparison.evaluate(jaxrlhf.load_config(config, overrides or ()), model, baseline)
         typer.echo(comparison.describe(result))
         if output:
@@ -165,8 +188,9 @@ def report(
 @contextlib.contextmanager
 def _one_line_errors() -> Iterator[None]:
     try:
-        yield
+        with listening():
+            yield
+    except KeyboardInterrupt:
+        raise typer.Exit(exiting.report(Interrupted("stopped by SIGINT"))) from None
     except (InputError, Interrupted, TrainingError, OSError) as error:
-        text = printable(str(error))
-        typer.echo(text if isinstance(error, Interrupted) else f"error: {text}", err=True)
-        raise typer.Exit(_EXIT_STATUS.get(type(error), 1)) from error
+        raise typer.Exit(exiting.report(error)) from error

@@ -6,7 +6,6 @@ Every function here but `connect` must be called by all hosts, in the same order
 import contextlib
 import importlib.util
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +16,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
+from jaxrlhf import exiting
 from jaxrlhf.errors import InputError, Interrupted, TrainingError, first_line
+from jaxrlhf.stopping import reclaim_signals
 
 _ERRORS = {kind.__name__: kind for kind in (InputError, Interrupted, TrainingError)}
 _BLOCK_BYTES = 2**16
@@ -45,6 +46,7 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
             # There is no cluster, or JAX is in use already, as in a notebook on one TPU VM.
             if not isinstance(error, ValueError) and "must be called before" not in str(error):
                 raise
+    reclaim_signals()  # JAX has taken SIGTERM for a notice of preemption, which would stop nothing here.
 
 
 def is_first() -> bool:
@@ -73,7 +75,7 @@ def gather(value: Any = None) -> list[Any]:
     messages = _exchange({"value": value})
     for host, message in enumerate(messages):
         if "error" in message:
-            raise _shared(_ERRORS.get(message["kind"], TrainingError)(f"host {host}: {message['error']}"))
+            raise known_to_all(_ERRORS.get(message["kind"], TrainingError)(f"host {host}: {message['error']}"))
     return [message["value"] for message in messages]
 
 
@@ -95,12 +97,13 @@ def together() -> Iterator[None]:
             text = str(error) if known else f"{type(error).__name__}: {first_line(error)}"
             with contextlib.nullcontext() if known else _exit_if_stuck(text):
                 _exchange({"error": text, "kind": type(error).__name__})
-            _shared(error)
+            known_to_all(error)
         raise
     gather()
 
 
-def _shared(error: Exception) -> Exception:
+def known_to_all(error: Exception) -> Exception:
+    """Marks an error that every host raises by itself, so that `together` does not pass it on."""
     vars(error)["hosts_know"] = True
     return error
 
@@ -110,8 +113,7 @@ def _exit_if_stuck(message: str) -> Iterator[None]:
     """After a device's failure, the others may wait inside a computation. JAX ends them once this host is gone."""
 
     def leave() -> None:
-        print(f"error: {message}", file=sys.stderr, flush=True)
-        os._exit(1)
+        os._exit(exiting.report(TrainingError(message)))
 
     timer = threading.Timer(_GRACE_SECONDS, leave)
     timer.start()

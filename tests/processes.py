@@ -23,13 +23,14 @@ def start(settings, *arguments, devices=8, prelude="", command="train", **enviro
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        process_group=0,
     )
 
 
-def finish(process):
+def finish(process, timeout=240):
     """The exit status, and the output and errors together."""
     try:
-        return "".join(process.communicate(timeout=240)), process.returncode
+        return "".join(process.communicate(timeout=timeout)), process.returncode
     finally:
         process.kill()
 

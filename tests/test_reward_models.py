@@ -15,18 +15,19 @@ def decoder(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("decoder"), tiny.hf_config("llama", ["score"]), template=None)
 
 
-def test_a_decoder_gets_eos_only_after_a_finished_response(decoder):
+def test_a_decoders_input_ends_as_in_its_training_unless_that_is_turned_off(decoder):
     text = [BOS, *ids("the film was")]
     assert encode(classifier(decoder), "the film", " was").ids == [*text, EOS]
-    assert encode(classifier(decoder), "the film", " was", finished=False).ids == text
-    assert encode(classifier(decoder, append_eos=True), "the film", " was", finished=False).ids == [*text, EOS]
+    assert encode(classifier(decoder), "the film", " was", finished=False).ids == [*text, EOS]
+    assert encode(classifier(decoder, append_eos=False), "the film", " was", finished=False).ids == text
 
 
-def test_a_template_is_the_reward_models_own_and_closes_only_finished_turns(tmp_path):
+def test_a_template_is_the_reward_models_own(tmp_path):
     reward = classifier(tiny.write_model(tmp_path, tiny.hf_config("llama", ["score"])))
     turns = [BOS, *ids("user the film"), EOS, *ids("assistant good")]
     assert encode(reward, CHAT, "good").ids == [*turns, EOS]
-    assert encode(reward, CHAT, "good", finished=False).ids == turns
+    assert encode(reward, CHAT, "good", finished=False).ids == [*turns, EOS]
+    assert encode(classifier(tmp_path, append_eos=False), CHAT, "good", finished=False).ids == turns
     assert encode(classifier(tmp_path, input="completion"), CHAT, "good").ids == [BOS, *ids("good"), EOS]
     assert encode(classifier(tmp_path, input="concatenation"), "a", " b").ids == [BOS, *ids("a b"), EOS]
     assert "reads, for example: '<s> user the film</s> assistant" in reward.example(batch()).replace(
@@ -38,10 +39,23 @@ def test_input_past_the_context_is_never_cut_silently(decoder):
     with pytest.raises(InputError, match="line 2: .* new ones exceed its context of 64"):
         scorer({"model": str(decoder)}, prompts=["a", " a" * 60, "a"])
     long = " a" * 70 + " good"
-    with pytest.raises(InputError, match="line 1: 75 tokens exceed its context of 64"):
-        classifier(decoder)(batch([long, "", ""]))
+    given = batch([long, "", ""])
+    assert classifier(decoder)(given) == classifier(decoder, truncate="start")(batch([long, "", ""]))
+    assert given.metrics == {f"reward/{decoder.name}/truncated": [1, 0, 0]}
     for side, kept in [("start", "a " * 61 + "good"), ("end", "the film" + " a" * 60)]:
         assert encode(classifier(decoder, truncate=side), "the film", long).ids == [BOS, *ids(kept), EOS]
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("kind", ["pair", "concatenation", "template"])
+def test_a_prompt_longer_than_the_context_does_not_push_the_completion_out(tmp_path, kind, side):
+    folder = tiny.write_model(tmp_path, tiny.hf_config("bert", ["score"]))
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.BertProcessing(("</s>", EOS), ("<s>", BOS))
+    tokenizer.save_pretrained(folder)
+    encoded = encode(classifier(folder, input=kind, truncate=side), "a" + " a" * 99, " very good").ids
+    assert len(encoded) == 64 and encoded[0] == BOS and encoded[-3:] == [*ids("very good"), EOS]
+    assert encoded.count(EOS) == (1 if kind == "concatenation" else 2)
 
 
 def test_a_missing_head_label_or_template_is_an_error(model_folder, decoder, tmp_path):
@@ -71,7 +85,7 @@ def test_a_critic_starts_from_a_reward_model_of_another_shape(decoder, settings)
     state = tiny.state(config, critic=(model.architecture, params))
     prompts, responses = jaxrlhf.Sequences.from_lists([[BOS, *ids("a")]]), jaxrlhf.Sequences.from_lists([ids("b c")])
     values = jaxrlhf.rollout_from_tokens(state, prompts, responses, tiny.GPT2, config).values
-    reward = classifier(decoder)
+    reward = classifier(decoder, append_eos=False)
     assert_allclose(
         values[0], reward.logits([encode(reward, "a", text, False) for text in ("", " b")])[:, 0], atol=1e-5
     )

@@ -12,8 +12,10 @@ from numpy.testing import assert_allclose
 
 from jaxrlhf import InputError
 from jaxrlhf.rewards import functions
-from jaxrlhf.rewards.builtin import final_answer
+from jaxrlhf.rewards.numbers import final_answer, true_answer
 from tests.rewarding import CHAT, batch, score
+
+pytestmark = pytest.mark.newest
 
 
 def test_functions_are_called_as_trl_calls_them():
@@ -175,10 +177,45 @@ class TestAsync:
         ("#### 12e999999999", None),
         ("#### 12 + 3", None),
         ("#### 1/0", None),
+        ("#### 2. Subtract", None),
+        ("#### 2) Subtract the rest", None),
+        ("#### 2.1 Subtract\nthen go on", None),
+        ("#### Step 2", None),
+        ("##### 2", None),
+        ("#### 18 Dollars", 18),
+        ("\\boxed{18}\n#### Check", 18),
+        ("#### 18\n#### 3. Check the sum", 18),
+        ("#### 18\n#### 12 + 3", None),
+        (r"\boxed{18} no: \boxed{x}", None),
+        ("#### €18", 18),
+        ("#### 0,125", "1/8"),
+        ("#### 10,125", 10125),
+        ("#### 2 1/2 cups", "5/2"),
     ],
 )
 def test_final_answers(text, expected):
     assert final_answer(text) == (None if expected is None else Fraction(expected))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    "latex",
+    [
+        r"2\frac{1}{2}", r"-2\frac{1}{2}", r"\frac12", r"-\dfrac{3}{4}", r"\frac{-3}{4}", r"\text{18}", r"\textbf{18}",
+        r"\$18", "0.00001", "1,234", r"1{,}234.5", r"18 \text{ cm}", r"90^\circ", "3/4",
+    ],
+)  # fmt: skip
+def test_boxed_numbers_are_those_of_math_verify(latex):
+    import math_verify
+
+    theirs = math_verify.parse(rf"$\boxed{{{latex}}}$")[0]
+    assert final_answer(rf"\boxed{{{latex}}}") == Fraction(str(theirs.doit()))
+    assert final_answer(rf"#### \({latex}\)") == final_answer(rf"\boxed{{{latex}}}")
+
+
+def test_true_answers_as_data_files_hold_them():
+    cells = [0.00001, "0.00001", 1e21, "0,125", "1,000", 18, "1,5"]
+    assert [true_answer(x) for x in cells] == [Fraction("1e-5")] * 2 + [10**21, Fraction(1, 8), 1000, 18, None]
 
 
 def test_built_in_rewards():

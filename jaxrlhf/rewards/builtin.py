@@ -10,53 +10,16 @@ import pydantic
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.tables import Table
 from jaxrlhf.rewards.completions import Completions
+from jaxrlhf.rewards.numbers import final_answer, true_answer
 
 Builtin = Callable[[Completions], list[float]]
-
-_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?"
-_ANSWER = re.compile(
-    rf"({_NUMBER})(?:\s*/\s*({_NUMBER}))?(?![\d/^]|[.,]\d|[eE][-+]?\d|\s*(?:[-+*=]\s*\d|\\?[{{(]\d|\\[a-z]))"
-)
-_DRESSING = re.compile(r"\\?[$%]|\\[,!; ]|\\(?:text|mathrm|mbox)\{[^{}\d]*\}|\^\{?\\circ\}?|\*\*")
-_MARKER = re.compile(r"####|\\boxed\{")
-
-
-def parse_number(text: str, *, whole: bool) -> Fraction | None:
-    """The number that `text` begins with or, if `whole`, is. Currency, percent signs and units in LaTeX are dropped."""
-    text = re.sub(
-        r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"\1/\2", text[:200].replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
-    )
-    text = _DRESSING.sub("", text).strip()
-    match = _ANSWER.fullmatch(text.rstrip(".")) if whole else _ANSWER.match(text)
-    if not match:
-        return None
-    numerator, denominator = (Fraction(part.replace(",", "")) for part in match.groups("1"))
-    return numerator / denominator if denominator else None
-
-
-def final_answer(text: str) -> Fraction | None:
-    r"""The number after the last `####` or in the last `\boxed{}`, whichever is later."""
-    markers = list(_MARKER.finditer(text))
-    if not markers:
-        return None
-    rest = text[markers[-1].end() :]
-    if markers[-1][0] == "####":
-        return parse_number(rest.strip().partition("\n")[0], whole=False)
-    depth = 1
-    for end, character in enumerate(rest):
-        if not (depth := depth + (character == "{") - (character == "}")):
-            return parse_number(rest[:end], whole=True)
-    return None
 
 
 def numeric_answer(table: Table, *, column: str = "answer") -> Builtin:
     """1 if the completion's final answer is exactly the column's, else 0."""
 
     def truths(table: Table) -> list[Fraction | None]:
-        return [
-            final_answer(x) if _MARKER.search(x) else parse_number(x, whole=True)
-            for x in map(str, table.column(column))
-        ]
+        return [true_answer(value) for value in table.column(column)]
 
     if None in (every := truths(table)):
         raise InputError(f"{table.where(every.index(None))}: `{column}` holds no number: alone, after #### or boxed")

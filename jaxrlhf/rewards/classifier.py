@@ -43,9 +43,15 @@ class ClassifierReward:
         self.admit(dataset, max_new_tokens)
 
     def admit(self, dataset: Dataset, max_new_tokens: int) -> None:
-        longest = max(
-            len(self.encode(dataset.table, row, "", True, max_new_tokens).ids) for row in sorted(dataset.longest)
-        )
+        context, longest = self.model.architecture.context, 0
+        for row in sorted(dataset.longest):
+            size = len(self._encode_whole(dataset.table, row, "", finished=True).ids)
+            if self.config.truncate is None and size + max_new_tokens > context:
+                raise InputError(
+                    f"reward {self.name}, {dataset.table.where(row)}: {size} prompt tokens and {max_new_tokens} new "
+                    f"ones exceed its context of {context}; shorten them, or set its `truncate` to start or end"
+                )
+            longest = max(longest, size)
         # Texts are packed into rows of one width, with room for another tokenizer to need twice the tokens.
         self.width = max(self.width, self._width_for(2 * (longest + max_new_tokens)))
 
@@ -57,10 +63,13 @@ class ClassifierReward:
 
     def __call__(self, batch: Completions) -> list[float]:
         """Each host tokenises its own responses, and the mesh then scores all of them."""
-        own = [
-            self.encode(batch.table, row, *pair)
+        whole = [
+            self._encode_whole(batch.table, row, *pair)
             for row, pair in enumerate(zip(batch.texts, batch.finished, strict=True))
         ]
+        too_long = [float(len(encoded.ids) > self.model.architecture.context) for encoded in whole]
+        batch.metrics[f"reward/{self.name}/truncated"] = too_long
+        own = [self._cut(encoded) for encoded in whole]
         logits = self.logits([Encoded(*encoded) for encoded in hosts.concatenate(own)])[batch.rows]
         independent = logits.shape[1] == 1 or self.model.hf_config.problem_type == "multi_label_classification"
         probabilities = scipy.special.expit(logits) if independent else scipy.special.softmax(logits, -1)
@@ -72,23 +81,26 @@ class ClassifierReward:
         ids = self.encode(batch.table, 0, batch.texts[0], batch.finished[0]).ids
         return f"The reward model {self.name} reads, for example: {self.model.tokenizer.decode(ids)!r}"
 
-    def encode(self, table: Table, row: int, completion: str, finished: bool, to_come: int = 0) -> Encoded:
-        """The model's input, which must fit its context with `to_come` more tokens unless it may be cut."""
-        shape, ended = self.model.architecture, finished or self.config.append_eos
+    def encode(self, table: Table, row: int, completion: str, finished: bool) -> Encoded:
+        """The model's input."""
+        return self._cut(self._encode_whole(table, row, completion, finished))
+
+    def _encode_whole(self, table: Table, row: int, completion: str, finished: bool) -> Encoded:
+        ended = finished or self.config.append_eos
         try:
             encoded = encode_input(self.model, self.kind, table.columns["prompt"][row], completion, ended)
-            size = len(encoded.ids)
-            if not size or max(encoded.ids) >= shape.vocab_size:
+            if not encoded.ids or max(encoded.ids) >= self.model.architecture.vocab_size:
                 raise InputError("its tokenizer gives no tokens, or one with no embedding")
-            if self.config.truncate is None and size + to_come > shape.context:
-                amount = f"{size} prompt tokens and {to_come} new ones" if to_come else f"{size} tokens"
-                raise InputError(
-                    f"{amount} exceed its context of {shape.context}; shorten them, or "
-                    "set its `truncate` to start or end"
-                )
         except InputError as error:
             raise InputError(f"reward {self.name}, {table.where(row)}: {error}") from error
-        return truncate(self.model, encoded, self.config.truncate) if self.config.truncate else encoded
+        return encoded
+
+    def _cut(self, encoded: Encoded) -> Encoded:
+        """Every prompt left room for a response, but this tokenizer may need more tokens for one than the policy's.
+
+        That is the policy's doing, and must not end the run. It is counted, and the run says so.
+        """
+        return truncate(self.model, encoded, self.config.truncate or "start")
 
     def logits(self, texts: Sequence[Encoded]) -> np.ndarray:
         """[texts, labels]. Passes have one shape, and there are as many as the tokens need."""

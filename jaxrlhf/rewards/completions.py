@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
+import pydantic_core
 
 from jaxrlhf import hosts
 from jaxrlhf.io.prompts import Dataset
 from jaxrlhf.io.tables import Table
 from jaxrlhf.io.text import Prompt
 from jaxrlhf.models.layout import Sequences
+from jaxrlhf.redaction import hide_secrets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +47,12 @@ class Completions:
         return self.table.columns["prompt"]
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics.setdefault(name, []).append(float(value))
+        self.metrics.setdefault(hide_secrets(str(name)), []).append(float(value))
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        self.extras.setdefault(column, []).extend(values)
+        """The values become JSON here, so that one which cannot fails inside the reward that logged it."""
+        as_json = pydantic_core.to_jsonable_python(list(values), fallback=str, bytes_mode="base64")
+        self.extras.setdefault(str(column), []).extend(hide_secrets(as_json))
 
     def part(self, span: slice) -> "Completions":
         """Some of the responses, with logs of their own."""
@@ -61,7 +65,7 @@ class Completions:
         for name, values in part.metrics.items():
             self.metrics.setdefault(name, []).extend(values)
         for column, values in part.extras.items():
-            self.log_extra(column, values)
+            self.extras.setdefault(column, []).extend(values)
 
 
 def decode_responses(

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import statistics
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,16 +12,21 @@ from jax.sharding import Mesh
 
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
+from jaxrlhf.fingerprints import describe_callable
 from jaxrlhf.io.pretrained import Pretrained, open_pretrained
 from jaxrlhf.io.prompts import Dataset
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.rollout import Rollout
+from jaxrlhf.redaction import expand, note_environment, note_secrets, redact
+from jaxrlhf.rewards.blame import blame
 from jaxrlhf.rewards.builtin import make_builtin
 from jaxrlhf.rewards.classifier import ClassifierReward
 from jaxrlhf.rewards.completions import Completions
 from jaxrlhf.rewards.config import RewardConfig
-from jaxrlhf.rewards.functions import FunctionReward, Score, checked
-from jaxrlhf.rewards.importing import Importer, blame
+from jaxrlhf.rewards.functions import FunctionReward
+from jaxrlhf.rewards.importing import Importer
+from jaxrlhf.rewards.scores import Score, checked
+from jaxrlhf.rewards.watchdog import call_watched
 
 _OWN_METRICS = ("score", "std", "scored", "penalized", "equal_groups")
 
@@ -44,7 +49,8 @@ class Scores(NamedTuple):
 
 class JaxReward:
     def __init__(self, function: Callable[[Rollout], jax.Array], name: str) -> None:
-        self.compiled, self.name = jax.jit(function), name
+        self.compiled = jax.jit(lambda rollout: function(rollout))  # A callable object need not be hashable.
+        self.name = name
 
     def __call__(self, batch: Completions, rollout: Rollout) -> Any:
         hosts.gather()
@@ -67,19 +73,32 @@ class Scorer:
     ) -> None:
         self.rewards: dict[str, Any] = {}
         self.weights: dict[str, float] = {}
-        find, self._configs, self._columns = Importer(), configs, set(dataset.table.columns)
+        self.built_with: dict[str, Any] = {}
+        """For each function, the arguments that it was made with, such as a partial's."""
+        self._configs: dict[str, RewardConfig] = {}
+        self._columns = set(dataset.table.columns)
+        find = Importer()
+        note_environment()
         for config in configs:
             name = self._unique(config.name or config.own_name)
             self.weights[name] = config.weight
+            self._configs[name] = config
             if config.function is not None:
-                self.rewards[name] = FunctionReward(find(config.function), config, name, dataset.table)
+                function = self._note_function(name, find(config.function))
+                self.rewards[name] = FunctionReward(function, config, name, dataset.table)
             elif config.builtin is not None:
-                self.rewards[name] = make_builtin(config.builtin, dataset.table, config.arguments)
+                self.rewards[name] = make_builtin(config.builtin, dataset.table, expand(config.arguments))
             elif config.jax_function is not None:
-                self.rewards[name] = JaxReward(find(config.jax_function), name)
+                self.rewards[name] = JaxReward(self._note_function(name, find(config.jax_function)), name)
             else:
                 model = open_model(config.model, revision=config.revision)
                 self.rewards[name] = ClassifierReward(model, config, name, dataset, max_new_tokens)
+
+    def _note_function(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        described = describe_callable(function)
+        note_secrets(described)
+        self.built_with[name] = redact(described, keep_references=False)
+        return function
 
     @property
     def classifiers(self) -> list[ClassifierReward]:
@@ -89,9 +108,9 @@ class Scorer:
         """Checks that the rewards can also score responses to `dataset`."""
         if missing := self._columns - set(dataset.table.columns):
             raise InputError(f"{dataset.table.name} lacks the column {min(missing)!r}, which the training data has")
-        for config in self._configs:
+        for config in self._configs.values():
             if config.builtin:
-                make_builtin(config.builtin, dataset.table, config.arguments)
+                make_builtin(config.builtin, dataset.table, expand(config.arguments))
         for classifier in self.classifiers:
             classifier.admit(dataset, max_new_tokens)
 
@@ -102,7 +121,7 @@ class Scorer:
     def __call__(self, batch: Completions, rollout: Rollout) -> Scores:
         shared = hosts.gather((self._own_scores(batch, rollout), [len(ids) for ids in batch.ids], batch.metrics))
         lengths = [length for _, part, _ in shared for length in part]
-        per_token, scored = np.zeros(rollout.mask.shape), np.zeros(len(lengths), bool)
+        per_token, scored = np.zeros((len(lengths), rollout.mask.shape[1])), np.zeros(len(lengths), bool)
         logged: dict[str, list[float]] = collections.defaultdict(list)
         parts = {}
         for *_, metrics in shared:
@@ -116,7 +135,7 @@ class Scorer:
                     scored[row] = True
             parts[name] = [sum(score) if isinstance(score, list) else score for score in scores]
             logged[f"reward/{name}"] = [score for score in parts[name] if score is not None]
-        means = {name: statistics.fmean(values) if values else None for name, values in logged.items()}
+        means = {name: sum(values) / len(values) if values else None for name, values in logged.items()}
         return Scores(per_token.astype(np.float32), scored, parts, means)
 
     def _own_scores(self, batch: Completions, rollout: Rollout) -> dict[str, list[Score]]:
@@ -125,12 +144,21 @@ class Scorer:
             running = {name: x.start(batch) for name, x in self.rewards.items() if getattr(x, "is_async", False)}
             for calls in running.values():
                 stack.callback(calls.cancel)
-            scores = {
-                name: checked(reward(batch, rollout) if isinstance(reward, JaxReward) else reward(batch), name, batch)
-                for name, reward in self.rewards.items()
-                if name not in running
-            }
+            scores = {name: self._scores_of(name, batch, rollout) for name in self.rewards if name not in running}
             return scores | {name: self.rewards[name].finish(batch, calls) for name, calls in running.items()}
+
+    def _scores_of(self, name: str, batch: Completions, rollout: Rollout) -> list[Score]:
+        reward, config = self.rewards[name], self._configs[name]
+        match config.kind:
+            case "function":
+                return reward(batch)
+            case "builtin":
+                result = call_watched(functools.partial(reward, batch), f"reward {name}", config.timeout)
+            case "jax_function":
+                result = reward(batch, rollout)
+            case _:
+                result = reward(batch)
+        return checked(result, name, batch)
 
     def _unique(self, name: str) -> str:
         taken = (*_OWN_METRICS, *self.rewards)

@@ -7,10 +7,9 @@ import importlib.util
 import platform
 
 import jax
-import platformdirs
-from jax.experimental.compilation_cache import compilation_cache
 
-_CACHE_BYTES = 4 * 2**30
+from jaxrlhf.compilation_cache import use_compilation_cache
+
 _MALLOC_SETTINGS = {"M_ARENA_MAX": (-8, 1), "M_MMAP_MAX": (-4, 0), "M_TRIM_THRESHOLD": (-1, -1)}
 
 
@@ -18,15 +17,6 @@ _MALLOC_SETTINGS = {"M_ARENA_MAX": (-8, 1), "M_MMAP_MAX": (-4, 0), "M_TRIM_THRES
 def prepare_process() -> None:
     keep_freed_memory()
     use_compilation_cache()
-
-
-def use_compilation_cache() -> None:
-    """Keeps compiled programs in the user's cache folder, unless JAX has been given another or told to keep none."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
-        compilation_cache.set_cache_dir(str(platformdirs.user_cache_path("jaxrlhf") / "compiled"))
-        compilation_cache.reset_cache()  # If anything has been compiled, JAX has already noted that there is no cache.
 
 
 def keep_freed_memory() -> None:

@@ -10,6 +10,8 @@ from jaxrlhf import load_config
 from jaxrlhf.cli import app
 from tests import tiny
 
+pytestmark = pytest.mark.newest
+
 CONTRACT = """\
 model: distilbert/distilgpt2        # hub id or folder
 output_dir: runs/sentiment

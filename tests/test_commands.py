@@ -13,6 +13,8 @@ import jaxrlhf
 from jaxrlhf.cli import app
 from tests import tiny
 
+pytestmark = pytest.mark.newest
+
 
 def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))

@@ -161,8 +161,11 @@ def test_the_translation_recipe_has_no_negative_kl_and_trains_on_nothing_after_e
         jax.debug.callback(lambda *arrays: seen.append(arrays), targets.tokens, targets.mask)
         return jaxrlhf.ppo_loss(predictions, targets, *rest)
 
+    model, params = jaxrlhf.load_pretrained(model_folder, mesh=tiny.one_device())
+    params["trunk"]["norm"]["bias"] += 2 * params["trunk"]["tokens"]["embedding"][tiny.EOS]  # So that it often stops.
+    jaxrlhf.save_pretrained(tmp_path / "policy", model, params)
     overrides = [
-        f"model={model_folder}",
+        f"model={tmp_path / 'policy'}",
         f"output_dir={tmp_path}",
         "steps=8",
         "optimizer.learning_rate=0.01",
@@ -184,3 +187,34 @@ def test_the_translation_recipe_has_no_negative_kl_and_trains_on_nothing_after_e
     ]
     assert sum(row[-1] == tiny.EOS for row in trained) > 5
     assert all(tiny.EOS not in row[:-1] and (row[-1] == tiny.EOS or len(row) == 20) for row in trained)
+
+
+def test_evaluation_samples_and_scores_only_the_held_out_prompts(settings, tmp_path):
+    def counted(completions, topic):
+        calls.append(len(completions))
+        return topic
+
+    def rows_sampled(rollout):
+        sampled.append(len(rollout.finished))
+        return rollout.finished * 1.0
+
+    calls, sampled = [], []
+    rewards = [{"function": counted}, {"jax_function": rows_sampled}]
+    train(settings, steps=1, rewards=rewards, eval={"holdout": 2})
+    assert calls == sampled == [16, 2]
+
+
+def test_eval_refuses_training_prompts_and_replaces_only_its_own_result(settings, tmp_path):
+    def command(*arguments):
+        return CliRunner().invoke(app, ["eval", str(tmp_path / "run.yaml"), *map(str, arguments)])
+
+    train(settings, steps=1, eval={"holdout": 2})
+    (tmp_path / "run.yaml").write_text(json.dumps(settings))
+    assert "held out 2 rows, so eval.holdout=8" in command("eval.holdout=8").stderr
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", [{"prompt": word} for word in "abcde"])
+    assert "the data has changed" in command("eval.holdout=2", f"data.path={other}").stderr
+    for path in (tmp_path / "run.yaml", tmp_path / "prompts.jsonl", tmp_path / "run/metrics.jsonl"):
+        before = path.read_bytes()
+        assert "is not the result of an evaluation" in command("eval.holdout=2", "--output", path).stderr
+        assert path.read_bytes() == before
+    assert [command("eval.holdout=2", "--output", tmp_path / "result.json").exit_code for _ in range(2)] == [0, 0]

@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 
 from jaxrlhf.ops.head import Bans, HeadInput, token_statistics
 
+pytestmark = pytest.mark.newest
+
 close = functools.partial(assert_allclose, atol=1e-4)
 
 

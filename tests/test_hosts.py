@@ -45,9 +45,10 @@ def test_two_hosts_fail_together_stop_together_and_end_as_one_process_does(setti
     monkeypatch.delenv("FAIL_AFTER")
 
     first, second = start_hosts(settings, "steps=9999", "output_dir=" + str(tmp_path / "stopped"))
-    wait_for(first, "step ")
+    wait_for(first, "/9999  score")
     second.send_signal(signal.SIGTERM)
-    assert [status for _, status in map(finish, (first, second))] == [75, 75]
+    for output, status in map(finish, (first, second)):
+        assert status == 75 and "stopped by SIGTERM and saved after step" in output, output
 
     (output, status), (quiet, other_status) = map(finish, start_hosts(settings))
     assert (status, other_status) == (0, 0) and "Resuming after step 2 on 4" in output and "step" not in quiet, output
@@ -66,6 +67,14 @@ def test_two_hosts_fail_together_stop_together_and_end_as_one_process_does(setti
     assert samples[0] == samples[1]
     weights = [load_file(tmp_path / name / "model/model.safetensors") for name in ("run", "alone")]
     jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-4), *weights)
+
+
+def test_a_stop_on_one_host_before_the_first_step_ends_both(settings):
+    first, second = start_hosts(settings)
+    wait_for(first, "Training on")
+    second.send_signal(signal.SIGTERM)
+    for output, status in map(finish, (first, second)):
+        assert status == 75 and "before the first step" in output, output
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ import jaxrlhf
 from jaxrlhf.io.pretrained import open_pretrained
 from tests import tiny
 
+pytestmark = pytest.mark.newest
+
 
 @pytest.fixture
 def folder(model_folder, tmp_path):

@@ -14,6 +14,8 @@ import jaxrlhf
 from jaxrlhf.ops.draw import TOP_P_CAP, draw
 from jaxrlhf.ops.masks import center
 
+pytestmark = pytest.mark.newest
+
 both = chex.variants(with_jit=True, without_jit=True)
 A = jnp.array
 close = functools.partial(assert_allclose, atol=1e-4)

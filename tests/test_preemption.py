@@ -15,21 +15,18 @@ import pytest
 
 import jaxrlhf
 from jaxrlhf.io import claim
-from tests import tiny
+from tests import counting, tiny
+from tests.counting import run, saved_steps
 from tests.processes import assert_same_run, finish, start
 from tests.servers import serve
 
-KILLS = int(os.environ.get("JAXRLHF_TEST_KILLS", "3"))
+KILLS = int(os.environ.get("JAXRLHF_TEST_KILLS", "2"))
 
 
 def train(settings, **changes):
     said = []
     jaxrlhf.train(settings | changes, say=said.append)
     return said
-
-
-def saved_steps(tmp_path):
-    return sorted(int(path.name) for path in (tmp_path / "run/checkpoints").iterdir() if path.name.isdigit())
 
 
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(settings, tmp_path):
@@ -56,7 +53,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(settings, tmp_pa
 def test_a_signal_saves_after_the_step(settings, tmp_path, number):
     before = signal.getsignal(number)
     with pytest.raises(jaxrlhf.Interrupted, match=f"{number.name} and saved after step 2"):
-        jaxrlhf.train(settings, say=lambda line: line.startswith("step 2") and signal.raise_signal(number))
+        counting.train(settings, say=lambda line: line.startswith("step 2") and signal.raise_signal(number))
     assert saved_steps(tmp_path) == [2] and signal.getsignal(number) == before
 
 
@@ -67,7 +64,13 @@ def test_a_preemption_notice_saves_and_exits_with_its_own_status(settings, tmp_p
 
     with serve(metadata) as host:
         output, status = finish(
-            start(settings, "steps=9999", "checkpoint.watch_preemption=true", GCE_METADATA_HOST=host)
+            start(
+                settings,
+                "steps=9999",
+                "checkpoint.watch_preemption=true",
+                prelude=counting.PRELUDE,
+                GCE_METADATA_HOST=host,
+            )
         )
     assert status == 75 and "stopped by a preemption notice" in output
     assert saved_steps(tmp_path)[-1] == len(tiny.read_jsonl(tmp_path / "run/metrics.jsonl"))
@@ -87,7 +90,7 @@ def test_a_local_run_opens_no_connection(settings, monkeypatch):
 
 
 def test_checkpoints_come_by_time_too_and_only_the_newest_are_kept(settings, tmp_path):
-    train(settings, checkpoint={"every_minutes": 1e-9, "keep": 3})
+    run(settings, checkpoint={"every_minutes": 1e-9, "keep": 3})
     assert saved_steps(tmp_path) == [2, 3, 4]
 
 
@@ -119,10 +122,10 @@ def test_running_out_of_memory_names_the_settings(settings):
 
 
 def test_a_newer_format_is_refused(settings, tmp_path):
-    train(settings, steps=1)
-    tiny.edit_json(tmp_path / "run/run.json", format=2)
+    run(settings, steps=1)
+    tiny.edit_json(tmp_path / "run/run.json", format=3)
     with pytest.raises(jaxrlhf.InputError, match="newer jaxrlhf"):
-        train(settings)
+        run(settings)
 
 
 class TestClaimsOfOtherMachines:

@@ -12,6 +12,8 @@ from jaxrlhf.io.prompts import DataConfig, load_prompts, rows_for_step
 from jaxrlhf.io.tables import TableConfig, read_table
 from tests.tiny import BOS, EOS, ids
 
+pytestmark = pytest.mark.newest
+
 
 @pytest.fixture(scope="module")
 def model(model_folder):

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 
 import jaxrlhf
 
+pytestmark = pytest.mark.newest
+
 SHAPE = (3, 7)
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 numbers = arrays(np.float32, SHAPE, elements=st.floats(-5, 5, width=32))

@@ -14,6 +14,8 @@ from jaxrlhf.report.findings import findings
 from jaxrlhf.report.runs import read_run
 from tests import tiny
 
+pytestmark = pytest.mark.newest
+
 STEPS = 40
 HEALTHY = {
     "reward/score": (0, 3),
@@ -66,6 +68,9 @@ class Page(html.parser.HTMLParser):
         ({"reward/equal_groups": (0.1, 0.9)}, ["Rewards are equal within groups"]),
         ({"response/finished": (0.9, 0.1)}, ["Most responses are unfinished"]),
         ({"response/finished": (0, 0), "config": "sampling: {min_new_tokens: 8, max_new_tokens: 8}"}, []),
+        ({"value/explained_variance": (0, 0.01)}, ["The critic explains nothing"]),
+        ({"value/explained_variance": (0, 0.3)}, []),
+        ({"reward/judge/truncated": (0, 0.1)}, ["The input of judge was cut"]),
         ({"optimizer/skipped": (1, 1)}, ["Updates were skipped"]),
     ],
 )

@@ -10,6 +10,8 @@ import jaxrlhf
 from jaxrlhf import Inputs, SamplingConfig, Sequences
 from tests import tiny
 
+pytestmark = pytest.mark.newest
+
 KEY = jax.random.key(0)
 ARCHITECTURE = dataclasses.replace(tiny.GPT2, stop_ids=(2, 9), unused_ids=(20, 21))
 

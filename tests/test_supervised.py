@@ -21,6 +21,8 @@ from tests import tiny
 from tests.processes import assert_same_run
 from tests.rewarding import batch, classifier
 
+pytestmark = pytest.mark.newest
+
 
 def chat(*contents, first=0):
     return [{"role": ("user", "assistant")[(first + i) % 2], "content": text} for i, text in enumerate(contents)]

@@ -8,10 +8,13 @@ from pathlib import Path
 import chex
 import jax
 import numpy as np
+import orbax.checkpoint
 import pytest
 
 import jaxrlhf
 from tests import tiny
+
+pytestmark = pytest.mark.newest
 
 
 def train(settings, **changes):
@@ -132,8 +135,11 @@ def test_updates_that_stay_infinite_stop_the_run_with_the_weights_intact(setting
         jaxrlhf.train(settings, loss_fn=infinite, say=said.append)
     assert "skipped 4 update(s)" in said[-1]
     assert tiny.read_jsonl(tmp_path / "run/metrics.jsonl")[0]["optimizer/grad_norm"] is None
-    state = train(settings, steps=2)
-    chex.assert_trees_all_equal(state.policy, state.reference)
+    with pytest.raises(jaxrlhf.TrainingError, match="2 step.* made no update: the gradients were not finite"):
+        jaxrlhf.train(settings | {"steps": 2}, loss_fn=infinite, say=said.append)
+    assert not (tmp_path / "run/model").exists()
+    saved = orbax.checkpoint.StandardCheckpointer().restore(tmp_path / "run/checkpoints/2/default")
+    chex.assert_trees_all_equal(saved["policy"], jaxrlhf.load_pretrained(settings["model"], mesh=tiny.one_device())[1])
 
 
 def test_chat_prompts_with_a_classifier_and_a_jax_reward_on_a_mesh(settings, tmp_path):

@@ -65,9 +65,9 @@ def test_tensorboard_and_wandb_get_the_metrics_across_a_resume(settings, tmp_pat
 
     def fail_in_step_4(line):
         if line.startswith("step 4"):
-            raise KeyError
+            raise KeyboardInterrupt  # The one ending that does not save.
 
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyboardInterrupt):
         jaxrlhf.train(settings, say=fail_in_step_4)
     jaxrlhf.train(settings, say=lambda _: None)
     logged = {row["step"]: row["kl/sequence"] for row in tiny.read_jsonl(tmp_path / "run/metrics.jsonl")}
@@ -75,7 +75,7 @@ def test_tensorboard_and_wandb_get_the_metrics_across_a_resume(settings, tmp_pat
     assert [event.step for event in events] == [1, 2, 3, 4]
     assert {event.step: event.value for event in events} == pytest.approx(logged)
     history = list(wandb_history(tmp_path / "run"))
-    assert [row["step"] for row in history] == [1, 2, 3, 3, 4] and len({row["id"] for row in history}) == 1
+    assert [row["step"] for row in history] == [1, 2, 3, 4, 3, 4] and len({row["id"] for row in history}) == 1
     assert {row["step"]: row["kl/sequence"] for row in history} == logged
 
 

@@ -9,6 +9,7 @@ from jaxrlhf import hosts
 from jaxrlhf.io.export import save_arrays, save_pretrained, save_tokenizer, staged, write_json
 from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.io.tensors import Tensor, flatten, stored_tensors
+from jaxrlhf.models.heads import param_count
 from jaxrlhf.models.lora import LoRAConfig, adapt
 
 
@@ -22,6 +23,11 @@ def export_result(
             return f"{output_dir}/adapter"
     save_pretrained(f"{output_dir}/model", pretrained, adapt(base, trained, lora))
     return f"{output_dir}/model"
+
+
+def export_bytes(pretrained: Pretrained, lora: LoRAConfig | None) -> int:
+    """About what `export_result` writes. An adapter is too small to count."""
+    return 0 if lora and not lora.merge else 4 * param_count(pretrained.architecture)
 
 
 def save_adapter(folder: str | Path, pretrained: Pretrained, adapters: PyTree, config: LoRAConfig) -> None:

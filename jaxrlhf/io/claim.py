@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import socket
 import threading
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import filelock
 import platformdirs
+import pydantic
 import tensorstore
 
 from jaxrlhf.errors import InputError, TrainingError
@@ -19,6 +19,19 @@ from jaxrlhf.errors import InputError, TrainingError
 FILE = "claim.json"
 RENEW_SECONDS = 15.0
 EXPIRY_SECONDS = 120.0
+
+
+class Holder(pydantic.BaseModel):
+    token: str
+    host: str
+    renewed: pydantic.FiniteFloat
+
+
+def read_holder(content: bytes, folder: str) -> Holder:
+    try:
+        return Holder.model_validate_json(content)
+    except ValueError as error:
+        raise InputError(f"{folder} holds a {FILE} that is not a run's; choose another output_dir") from error
 
 
 class Claim:
@@ -32,14 +45,14 @@ class Claim:
     def take(self, dead_token: str, say: Callable[[str], None]) -> None:
         """Waits until an earlier claim is renewed, which means it is live, or expires."""
         first = self._store.read(FILE).result()
-        if first.state == "value" and (holder := json.loads(first.value))["token"] != dead_token:
-            wait = min(holder["renewed"] + EXPIRY_SECONDS - time.time(), EXPIRY_SECONDS)
+        if first.state == "value" and (holder := read_holder(first.value, self.folder)).token != dead_token:
+            wait = min(holder.renewed + EXPIRY_SECONDS - time.time(), EXPIRY_SECONDS)
             if wait > 0:
-                say(f"A run on {holder['host']!r} has claimed {self.folder}; waiting up to {wait:.0f} s for its pulse.")
+                say(f"A run on {holder.host!r} holds {self.folder}; waiting up to {wait:.0f} s for its heartbeat.")
             deadline = time.monotonic() + wait
             while time.monotonic() < deadline and (now := self._store.read(FILE).result()).state == "value":
                 if now.value != first.value:
-                    raise InputError(f"another run is using {self.folder}, on {holder['host']}")
+                    raise InputError(f"another run is using {self.folder}, on {holder.host}")
                 time.sleep(RENEW_SECONDS / 10)
             if (now := self._store.read(FILE).result()).state == "missing":
                 first = now
@@ -60,7 +73,7 @@ class Claim:
         self._store.write(FILE, None, if_equal=self._generation).result()
 
     def _write(self) -> bool:
-        content = json.dumps({"token": self.token, "host": socket.gethostname(), "renewed": time.time()})
+        content = Holder(token=self.token, host=socket.gethostname(), renewed=time.time()).model_dump_json()
         generation = self._store.write(FILE, content, if_equal=self._generation).result().generation
         self._generation = generation or self._generation
         return bool(generation)

@@ -12,6 +12,8 @@ from jaxrlhf.io.prompts import is_chat
 from jaxrlhf.io.tables import Table, TableConfig
 from jaxrlhf.io.text import Messages, Prompt, shared_length
 
+TEXT_COLUMNS = ("prompt", "completion", "messages", "text", "chosen", "rejected")
+
 Text = tuple[list[int], list[bool]]
 """Token ids, and whether each is trained on."""
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxrlhf.errors import InputError
+from jaxrlhf.limits import MAX_MODEL_SIZES
 from jaxrlhf.models.architecture import Architecture, LayerKind, Rope
 from jaxrlhf.models.layers import ACTIVATIONS
 
@@ -291,9 +293,21 @@ FAMILIES = {
 }
 
 
+def check_sizes(config: HFConfig) -> None:
+    """Of config.json as it is stored, since transformers itself makes a list as long as some of them."""
+    for names, limit in MAX_MODEL_SIZES.items():
+        for name in names:
+            size = config.get(name)
+            if size is not None and not (isinstance(size, int) and 1 <= size <= limit):
+                raise InputError(f"{name} in config.json is {reprlib.repr(size)}, and must be from 1 to {limit:,}")
+    for name, inner in config.items():
+        if name.endswith("_config") and isinstance(inner, dict):
+            check_sizes(inner)
+
+
 def family_of(config: HFConfig) -> Family:
     kind = config.get("model_type")
-    if kind not in FAMILIES:
+    if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(f"model type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
     if config.get("quantization_config"):
         raise InputError("config.json has a quantization_config, and quantised weights are not supported")

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
-import json
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,11 @@ from typing import Any
 import httpx2
 import huggingface_hub
 import huggingface_hub.utils
+import pydantic_core
 from huggingface_hub import errors as hub_errors
 
 from jaxrlhf.errors import InputError, first_line
+from jaxrlhf.limits import MAX_MODEL_JSON_BYTES, MEGABYTE
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -31,15 +33,29 @@ class Source:
 
     def read_json(self, file: str) -> dict[str, Any]:
         """The file's content, or nothing if the model lacks it."""
-        path = self.folder / file
         try:
-            return json.loads(path.read_bytes()) if path.exists() else {}
+            with (self.folder / file).open("rb") as stream:
+                text = stream.read(MAX_MODEL_JSON_BYTES + 1)
+        except FileNotFoundError:
+            return {}
+        except OSError as error:
+            raise InputError(f"{self.name}: cannot read {file}: {error.strerror}") from error
+        if len(text) > MAX_MODEL_JSON_BYTES:
+            raise InputError(f"{self.name}: {file} is larger than the limit of {MAX_MODEL_JSON_BYTES // MEGABYTE} MB")
+        try:
+            content = pydantic_core.from_json(text)
         except ValueError as error:
             raise InputError(f"{self.name}: {file} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise InputError(f"{self.name}: {file} must hold a JSON object")
+        return content
 
     def weight_names(self) -> list[str]:
         """Those in the index alone: a repository may hold the same weights in other forms too."""
-        return sorted(set(self.read_json(WEIGHTS_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+        places = self.read_json(WEIGHTS_INDEX).get("weight_map", {})
+        if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+            raise InputError(f"{self.name}: the weight_map of {WEIGHTS_INDEX} must give a file's name for each tensor")
+        return sorted(set(places.values())) or [WEIGHTS]
 
     def bytes_to_download(self) -> int:
         """Asking also shows whether this host may read the weights."""
@@ -75,12 +91,22 @@ class Source:
         return f"sha256:{digest.hexdigest()}"
 
 
+def is_folder(path: Path) -> bool:
+    """`Path.is_dir` says no when it may not look, and the name would then be taken for a hub id."""
+    try:
+        return stat.S_ISDIR(path.stat().st_mode)
+    except PermissionError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except OSError, ValueError:
+        return False
+
+
 def locate(name: str | Path | Source, revision: str | None = None) -> Source:
     """`name` is a folder, or else a hub id."""
     if isinstance(name, Source):
         return name
     name = str(name)
-    if Path(name).is_dir():
+    if is_folder(Path(name)):
         if revision:
             raise InputError(f"{name} is a folder, which has no revisions")
         source = Source(name, Path(name), None)

@@ -1,38 +1,78 @@
 """JSON Lines logs that follow the checkpoints."""
 
-import itertools
 import json
 import math
 import os
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
+
+from jaxrlhf.errors import InputError
 from jaxrlhf.io.claim import key_value_store
 
 _UPLOAD_SECONDS = 30
 
 
 class StepLog:
-    """Records in order of `step`. Opening it drops those after `resume_step`, which the run is about to repeat."""
+    """Records in order of `step`."""
 
-    def __init__(self, folder: str, name: str, resume_step: int) -> None:
+    def __init__(self, folder: str, name: str) -> None:
+        self._path = f"{folder}/{name}"
         self._file = self._open(folder, name)
-        self._file.seek(0)
-        whole = itertools.takewhile(lambda line: line.endswith(b"\n") and b"\0" not in line, self._file)
-        kept = itertools.takewhile(lambda line: json.loads(line)["step"] <= resume_step, whole)
-        self._file.truncate(sum(map(len, kept)))
-        self._file.seek(0, os.SEEK_END)
+        self._last_start = 0
+        self._end = 0
 
     def _open(self, folder: str, name: str) -> Any:
-        return Path(folder, name).open("a+b")
+        Path(folder, name).touch()
+        return Path(folder, name).open("r+b")
+
+    def read(self, last_step: int) -> Iterator[dict[str, Any]]:
+        """The records up to `last_step`. A line that a crash left unfinished ends them."""
+        self._file.seek(0)
+        self._end = 0
+        for number, line in enumerate(self._file, 1):
+            if not line.endswith(b"\n") or b"\0" in line:
+                break
+            if line.strip():
+                record = self._parse(line, number)
+                if record["step"] > last_step:
+                    break
+                self._last_start = self._end
+                yield record
+            self._end += len(line)
+
+    def drop_the_rest(self) -> None:
+        """Drops what follows the records that `read` gave, since the run is about to repeat those steps."""
+        self._file.truncate(self._end)
+        self._file.seek(self._end)
+
+    def _parse(self, line: bytes, number: int) -> dict[str, Any]:
+        try:
+            record = pydantic_core.from_json(line)
+        except ValueError:
+            record = None
+        if not isinstance(record, dict) or not isinstance(record.get("step"), int):
+            raise InputError(
+                f"{self._path}, line {number}: this is not the record of a step; remove the line to resume"
+            )
+        return record
 
     def write(self, records: Iterable[dict[str, Any]]) -> None:
         for record in records:
+            self._last_start = self._file.tell()
             self._file.write(to_json(record))
+        self._file.flush()
+
+    def replace_last(self, record: dict[str, Any]) -> None:
+        """Writes over the last record, so that there is no moment at which the log lacks it."""
+        self._file.seek(self._last_start)
+        self._file.write(to_json(record))
+        self._file.truncate()
         self._file.flush()
 
     def sync(self) -> None:
@@ -71,8 +111,8 @@ class BucketLog(StepLog):
         return self._uploader.submit(lambda: self._store.write(self._name, content).result())
 
 
-def open_log(folder: str, name: str, resume_step: int) -> StepLog:
-    return (BucketLog if "://" in folder else StepLog)(folder, name, resume_step)
+def open_log(folder: str, name: str) -> StepLog:
+    return (BucketLog if "://" in folder else StepLog)(folder, name)
 
 
 def to_json(record: dict[str, Any]) -> bytes:

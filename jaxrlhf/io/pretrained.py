@@ -15,7 +15,7 @@ from jaxtyping import DTypeLike, PyTree
 
 from jaxrlhf.errors import InputError, first_line
 from jaxrlhf.io.disk import require_space
-from jaxrlhf.io.families import Family, architecture_of, family_of
+from jaxrlhf.io.families import Family, architecture_of, check_sizes, family_of
 from jaxrlhf.io.hub import Source, locate
 from jaxrlhf.io.tensors import check_tensors, read_params
 from jaxrlhf.io.text import Codec, Prompt
@@ -119,9 +119,14 @@ def open_pretrained(
     if not stated[1]:
         raise InputError(f"{source.name} has no config.json, so it is not a whole Hugging Face model")
     with _about(source):
+        check_sizes(stated[1])
         family = family_of(stated[1])
         hf_config = _text_part(_from_pretrained(transformers.AutoConfig, source, "config"))
-        architecture = architecture_of(hf_config.to_dict())
+        try:
+            architecture = architecture_of(hf_config.to_dict())
+        except (ArithmeticError, AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"config.json does not describe a model: {first_line(error)}") from error
+        stated_stop_ids = _stated_stop_ids(stated)
     with _about(tokenizer_source):
         codec = Codec(
             _from_pretrained(transformers.AutoTokenizer, tokenizer_source, "tokenizer"), date or datetime.datetime.now()
@@ -132,7 +137,7 @@ def open_pretrained(
         _set_template(codec.tokenizer, chat_template, chat_template_arguments or {})
     architecture = dataclasses.replace(
         architecture,
-        stop_ids=tuple(_default_stop_ids(stated, codec, architecture) if stop_ids is None else stop_ids),
+        stop_ids=tuple(_default_stop_ids(stated_stop_ids, codec, architecture) if stop_ids is None else stop_ids),
         unused_ids=tuple(sorted(set(range(architecture.vocab_size)) - known)),
         fused_attention=fused_attention,
     )
@@ -183,9 +188,18 @@ def _set_template(tokenizer: Any, template: str | None, arguments: Mapping[str, 
     tokenizer.chat_template = "".join(defaults) + text
 
 
-def _default_stop_ids(stated: Sequence[dict[str, Any]], codec: Codec, architecture: Architecture) -> list[int]:
-    """What transformers would stop at, and the chat template's end of turn."""
-    candidates = [*(file.get("eos_token_id") for file in stated), codec.tokenizer.eos_token_id]
-    ids: int | list[int] = next((ids for ids in candidates if ids is not None), [])
-    every = dict.fromkeys([*(ids if isinstance(ids, list) else [ids]), codec.end_of_turn()])
+def _stated_stop_ids(files: Sequence[dict[str, Any]]) -> list[int] | None:
+    """What transformers would stop at, if the first of these files that says so does."""
+    stated = next((file["eos_token_id"] for file in files if file.get("eos_token_id") is not None), None)
+    if stated is None:
+        return None
+    ids = stated if isinstance(stated, list) else [stated]
+    if not all(isinstance(token, int) for token in ids):
+        raise InputError("its eos_token_id must be an id or a list of ids")
+    return ids
+
+
+def _default_stop_ids(stated: list[int] | None, codec: Codec, architecture: Architecture) -> list[int]:
+    """The stated ids or else the tokenizer's EOS, and the chat template's end of turn."""
+    every = dict.fromkeys([*([codec.tokenizer.eos_token_id] if stated is None else stated), codec.end_of_turn()])
     return [token for token in every if token is not None and token < architecture.vocab_size]

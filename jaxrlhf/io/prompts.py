@@ -12,8 +12,9 @@ import pydantic
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.pretrained import Pretrained
-from jaxrlhf.io.tables import Table, TableConfig, read_table
-from jaxrlhf.io.text import Prompt
+from jaxrlhf.io.tables import Table, TableConfig, about_row, read_table
+from jaxrlhf.io.text import Prompt, check_text_size
+from jaxrlhf.limits import MAX_TEXT_BYTES, MEGABYTE
 from jaxrlhf.models.layout import Sequences
 
 MEASURED = 20_000
@@ -97,16 +98,21 @@ def load_prompts(config: DataConfig, model: Pretrained, max_new_tokens: int, tab
     order = np.argsort(-sizes, kind="stable")
     lengths = np.zeros(len(table), int)
     measured = np.sort(order[: np.count_nonzero(sizes > limit) + MEASURED])
-    lengths[measured] = hosts.concatenate(_lengths(table, measured[hosts.own_share(len(measured))].tolist(), model))
+    suspects = np.flatnonzero(sizes > limit).tolist()
+    far_longer = [row for row in suspects if model.codec.is_far_longer(prompts[row], limit)]
+    lengths[far_longer] = limit + 1
+    measured = np.setdiff1d(measured, far_longer).astype(int)
+    lengths[measured] = hosts.concatenate(_lengths(table, measured[hosts.own_share(len(measured))], sizes, model))
     too_long = lengths > limit
     if too_long.any() and (config.too_long == "error" or too_long.all()):
         row = int(too_long.argmax())
+        count = f"over {2 * limit}" if row in far_longer else lengths[row]
         cause = (
-            f"the prompt's {lengths[row]} tokens and sampling.max_new_tokens ({max_new_tokens}) exceed the model's "
+            f"the prompt's {count} tokens and sampling.max_new_tokens ({max_new_tokens}) exceed the model's "
             f"context of {context}"
         )
         if limit == config.max_prompt_tokens:
-            cause = f"the prompt has {lengths[row]} tokens, more than data.max_prompt_tokens ({limit})"
+            cause = f"the prompt has {count} tokens, more than data.max_prompt_tokens ({limit})"
         advice = (
             "so do all the others" if too_long.all() else f"data.too_long=drop leaves out all {too_long.sum()} such"
         )
@@ -168,15 +174,16 @@ def _most_tokens(table: Table, model: Pretrained) -> np.ndarray:
             added[roles] = len(_text(table, row, [{"role": role, "content": "x"} for role in roles], model).encode())
         if roles and any(len(message) > 2 for message in prompt):  # Such as tool calls, which templates print too.
             size = len(repr(prompt).encode())
+        if size > MAX_TEXT_BYTES:
+            with about_row(table, row):
+                check_text_size(prompt)
         sizes[row] = size + added[roles] + 8  # For a tokenizer's own special tokens.
     return sizes
 
 
 def _text(table: Table, row: int, prompt: Prompt, model: Pretrained) -> str:
-    try:
+    with about_row(table, row):
         return model.codec.prompt_text(prompt)
-    except InputError as error:
-        raise InputError(f"{table.where(row)}: {error}") from error
 
 
 def _encode(table: Table, rows: Sequence[int], model: Pretrained) -> list[list[int]]:
@@ -193,7 +200,7 @@ def _encode(table: Table, rows: Sequence[int], model: Pretrained) -> list[list[i
     return encoded
 
 
-def _lengths(table: Table, rows: list[int], model: Pretrained) -> list[int]:
-    return [
-        len(ids) for start in range(0, len(rows), 2000) for ids in _encode(table, rows[start : start + 2000], model)
-    ]
+def _lengths(table: Table, rows: np.ndarray, sizes: np.ndarray, model: Pretrained) -> list[int]:
+    """About a megabyte is tokenised at a time, since that takes over a hundred times its size in memory."""
+    batches = np.split(rows, np.flatnonzero(np.diff(np.cumsum(sizes[rows]) // MEGABYTE)) + 1)
+    return [len(ids) for batch in batches for ids in _encode(table, batch.tolist(), model)]

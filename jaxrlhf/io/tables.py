@@ -1,5 +1,6 @@
 """Reading rows from a file or a hub dataset."""
 
+import contextlib
 import csv
 import dataclasses
 import hashlib
@@ -14,6 +15,7 @@ import pydantic
 import pydantic_core
 
 from jaxrlhf.errors import InputError, first_line
+from jaxrlhf.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, MAX_ROW_DEPTH, MEGABYTE
 from jaxrlhf.settings import Settings
 
 Rows = Iterator[tuple[int, Any]]
@@ -84,6 +86,15 @@ class Table:
         return f"sha256:{digest.hexdigest()}"
 
 
+@contextlib.contextmanager
+def about_row(table: Table, row: int) -> Iterator[None]:
+    """Puts the row's place before an error's message."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{table.where(row)}: {error}") from error
+
+
 def read_table(config: TableConfig, text_column: str = "prompt") -> Table:
     """A plain text file's lines become the `text_column`."""
     table = _read_dataset(config) if config.path is None else _read_file(config.path, text_column)
@@ -97,7 +108,9 @@ def _read_file(path: Path, text_column: str) -> Table:
         **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
         **dict.fromkeys((".csv", ".tsv"), _delimited),
         ".json": _json,
-        ".txt": lambda file: ((n, {text_column: line.rstrip()}) for n, line in enumerate(file, 1) if line.strip()),
+        ".txt": lambda file: (
+            (n, {text_column: line.rstrip()}) for n, line in enumerate(_lines(file), 1) if line.strip()
+        ),
     }
     try:
         if path.suffix.lower() == ".parquet":
@@ -118,6 +131,18 @@ class _BadLine(Exception):
     pass
 
 
+def _lines(file: TextIO) -> Iterator[str]:
+    for line, content in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+        if len(content) > MAX_LINE_CHARACTERS:
+            raise _BadLine(line, f"it is longer than the limit of {MAX_LINE_CHARACTERS // MEGABYTE} MB")
+        yield content
+
+
+def _check_columns(count: int, line: int) -> None:
+    if count > MAX_COLUMNS:
+        raise _BadLine(line, f"there are more columns than the limit of {MAX_COLUMNS:,}")
+
+
 def _collect(name: str, rows: Iterable[tuple[int, Any]]) -> Table:
     lines: list[int] = []
     columns: dict[str, list[Any]] = {}
@@ -125,6 +150,7 @@ def _collect(name: str, rows: Iterable[tuple[int, Any]]) -> Table:
         if not isinstance(row, dict):
             raise _BadLine(line, 'expected an object such as {"prompt": "..."}')
         if not row.keys() <= columns.keys():
+            _check_columns(len(columns.keys() | row.keys()), line)
             columns |= {column: [None] * len(lines) for column in row if column not in columns}
         for column, values in columns.items():
             values.append(row.get(column))
@@ -133,7 +159,7 @@ def _collect(name: str, rows: Iterable[tuple[int, Any]]) -> Table:
 
 
 def _json_lines(file: TextIO) -> Rows:
-    for line, content in enumerate(file, 1):
+    for line, content in enumerate(_lines(file), 1):
         try:
             if content.strip():
                 yield line, pydantic_core.from_json(content)  # It shares short strings, which halves chat's memory.
@@ -153,15 +179,28 @@ def _json(file: TextIO) -> Rows:
         line, counted = line + text.count("\n", counted, position), position
         try:
             row, position = decoder.raw_decode(text, position)
+            _check_depth(row)
         except json.JSONDecodeError as error:
             raise _BadLine(error.lineno, f"not valid JSON ({error.msg})") from error
+        except (RecursionError, ValueError) as error:
+            raise _BadLine(
+                line, f"it is nested over {MAX_ROW_DEPTH} levels deep, or holds too long a number"
+            ) from error
         yield line, row
+
+
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if depth > MAX_ROW_DEPTH:
+        raise RecursionError
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        if isinstance(item, dict | list):
+            _check_depth(item, depth + 1)
 
 
 def _delimited(file: TextIO) -> Rows:
     """The separator is the one that the header uses. Column names are taken in lower case."""
-    lead = []
-    for content in file:
+    lead, lines = [], _lines(file)
+    for content in lines:
         lead.append("\n" if re.fullmatch(r"sep=.\n", content) else content)  # A hint that spreadsheets write.
         if lead[-1].strip(" \t\n,;"):
             break
@@ -169,7 +208,7 @@ def _delimited(file: TextIO) -> Rows:
     delimiter = max("\t,;" if file.name.lower().endswith(".tsv") else ",;\t", key=first.count)
     spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # Otherwise a leading space is the cell's own.
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(itertools.chain(lead, file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(itertools.chain(lead, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header, line = None, 1
     try:
         for cells in reader:
@@ -185,7 +224,9 @@ def _delimited(file: TextIO) -> Rows:
 
 def _header(cells: list[str], line: int) -> list[str]:
     names = [cell.strip().lower() for cell in cells]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    named = list(filter(None, names))
+    _check_columns(len(named), line)
+    if twice := [name for name in named if named.count(name) > 1]:
         raise _BadLine(line, f"the header has the column {twice[0]!r} twice")
     return names
 

@@ -8,6 +8,9 @@ from jaxrlhf.report.runs import Run
 
 _COLLAPSE = 0.3
 """Of the value at the start."""
+_USELESS_CRITIC = 0.02
+_CRITIC_STEPS = 30
+"""What a critic is given to learn in."""
 
 
 def findings(run: Run) -> Iterator[tuple[str, str]]:
@@ -45,11 +48,34 @@ def findings(run: Run) -> Iterator[tuple[str, str]]:
             f"{1 - finished:.0%} were cut off at sampling.max_new_tokens. That is harmless when continuing open-ended "
             "text. If responses should end, raise the limit, check stop_ids, or set unfinished.penalty.",
         )
+    if _critic_explains_nothing(run):
+        yield (
+            "The critic explains nothing",
+            f"Its values predict less than {_USELESS_CRITIC:.0%} of the variance of the returns. With algorithm.lam at "
+            "1 that makes the updates noisier but not wrong; below 1, early tokens get no credit for the score. If "
+            "some prompts are easier than others, GRPO or RLOO compares each prompt's own samples instead.",
+        )
+    for name in run.metrics:
+        if name.startswith("reward/") and name.endswith("/truncated") and np.nansum(run.metrics[name]):
+            yield (
+                f"The input of {name.split('/')[1]} was cut",
+                f"{np.nanmean(run.metrics[name]):.1%} of the texts were longer than that reward model's context, and "
+                "it scored only a part of them. Lower sampling.max_new_tokens, or shorten the prompts.",
+            )
     if skipped := int(np.nansum(run.metrics.get("optimizer/skipped", 0))):
         yield (
             "Updates were skipped",
             f"{skipped} had gradients that were not finite. Look for huge rewards or too high a learning rate.",
         )
+
+
+def _critic_explains_nothing(run: Run) -> bool:
+    """Over the latter half of the run, or its last steps if those are fewer. One step's figure is very noisy."""
+    explained = run.metrics.get("value/explained_variance", np.empty(0))
+    explained = explained[~np.isnan(explained)]
+    if len(explained) < _CRITIC_STEPS:
+        return False
+    return bool(np.median(explained[-min(len(explained) // 2, _CRITIC_STEPS) :]) < _USELESS_CRITIC)
 
 
 def _runaway_kl(run: Run) -> str | None:

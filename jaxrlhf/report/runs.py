@@ -10,6 +10,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from jaxrlhf.errors import InputError, first_line
 from jaxrlhf.io.claim import key_value_store
+from jaxrlhf.redaction import redact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +22,14 @@ class Run:
     """A value for each logged step, `step` itself among them; NaN where there is none."""
     samples: dict[int, list[dict[str, Any]]]
     """Those of the first and of the last step that were recorded token by token."""
+    window: int | None = None
+    """The steps that `mean` averages over. By default, a tenth of them."""
 
     def mean(self, name: str, at: float) -> float:
-        """Over a tenth of the steps: the first if `at` is 0, the last if it is 1. NaN if there is no such value."""
+        """Over one window of the steps: the first if `at` is 0, the last if it is 1. NaN if there is no such value."""
         values = self.metrics.get(name, np.empty(0))
         values = values[~np.isnan(values)]
-        size = max(len(values) // 10, 1)
+        size = min(self.window or max(len(values) // 10, 1), len(values))
         start = round(at * (len(values) - size))
         return float(values[start : start + size].mean()) if len(values) else np.nan
 
@@ -41,10 +44,10 @@ def read_run(folder: str) -> Run:
         rows = [json.loads(line) for line in _whole_lines(metrics)]
         names = dict.fromkeys(["step", *(name for row in rows for name in row)])
         columns = {name: np.array([row.get(name) for row in rows], float) for name in names}
-        settings = dict(_flatten(YAML(typ="safe", pure=True).load(config) or {}))
+        settings = flatten_settings(YAML(typ="safe", pure=True).load(config) or {})
         lines = [line for line in _whole_lines(samples) if b'"per_token": {"text": ' in line]
         shown = _one_step(iter(lines)) | _one_step(reversed(lines))
-    except (AttributeError, KeyError, TypeError, ValueError, YAMLError) as error:
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError, YAMLError) as error:
         raise InputError(f"cannot read the run in {folder}: {first_line(error)}") from error
     if not rows or np.isnan(columns["step"]).any():
         raise InputError(f"{folder} holds no metrics.jsonl with a finished step; give a run's output_dir")
@@ -63,6 +66,12 @@ def _one_step(lines: Iterator[bytes]) -> dict[int, list[dict[str, Any]]]:
             break
         found.setdefault(record["step"], []).append(record)
     return found
+
+
+def flatten_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key. The config.yaml of a format 1 run may hold secrets, which are left out."""
+    rewards = [reward | {"arguments": redact(reward.get("arguments", {}))} for reward in settings.get("rewards", ())]
+    return dict(_flatten(settings | {"rewards": rewards}))
 
 
 def _flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

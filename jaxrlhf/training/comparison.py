@@ -15,15 +15,19 @@ from jaxrlhf.ppo.state import frozen_state
 from jaxrlhf.rewards.completions import TrainerState
 from jaxrlhf.runtime import prepare_process
 from jaxrlhf.sharding import make_mesh
+from jaxrlhf.stopping import listening
 from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.evaluation import Answers
+from jaxrlhf.training.migration import with_defaults
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record, read_record
 from jaxrlhf.training.setup import Setup
 
 _SIDES = ("model", "baseline")
+_RESULT_HEAD_BYTES = 2**16
 
 
+@listening()
 def evaluate(
     config: RunConfig | ConfigSource, model: str | Path | None = None, baseline: str | Path | None = None
 ) -> dict[str, Any]:
@@ -33,13 +37,14 @@ def evaluate(
     """
     prepare_process()
     hosts.connect()
-    config = read_config(RunConfig, config).resolved()
+    config = read_config(RunConfig, config)
     if not config.eval.data and not config.eval.holdout:
         raise InputError("there are no held-out prompts: set eval.data.path, or eval.holdout as in the run")
     with hosts.together():
         record = (
             read_record(config.output_dir) if (Path(config.output_dir) / "run.json").exists() else None
         ) or Record()
+        config = with_defaults(config, record.defaults).resolved()
         own = {"revision": None, "tokenizer": None}
         names = [
             {"model": str(model or f"{config.output_dir}/model"), **own},
@@ -48,6 +53,8 @@ def evaluate(
         # Weights are loaded whole, merged or not; a critic and pretraining text have no part here.
         plain = {"lora": None, "pretraining": None, "critic": config.critic.model_copy(update={"model": None})}
         setups = [Setup(config.model_copy(update=plain | name), record) for name in names]
+        for setup in setups:
+            _check_held_out(config, setup)
         evaluators = [dataclasses.replace(x.evaluator, scorer=setups[0].scorer) for x in setups if x.evaluator]
         if list(evaluators[0].dataset.table.numbers) != list(evaluators[1].dataset.table.numbers):
             raise InputError("the two models' tokenizers drop different prompts as too long; raise the limit")
@@ -70,6 +77,37 @@ def evaluate(
         sides["model"]["kl"] = math.nan
     samples = zip(evaluators[0].dataset.prompts, answers[0].texts, answers[1].texts, strict=True)
     return sides | paired(*answers) | {"samples": [dict(zip(("prompt", *_SIDES), row, strict=True)) for row in samples]}
+
+
+def _check_held_out(config: RunConfig, setup: Setup) -> None:
+    """`eval.holdout` sets rows aside now, but a model has unseen rows only if its own run set the same ones aside."""
+    folder = setup.model.source.folder.resolve().parent
+    folder = folder.parent if folder.name.startswith("best") else folder
+    record = read_record(str(folder)) if config.eval.holdout and (folder / "run.json").exists() else None
+    if not record or record.identity.get("kind") != "train":
+        return
+    held = record.identity.get("eval.holdout") or 0
+    if held != config.eval.holdout:
+        raise InputError(
+            f"the run in {folder} held out {held} rows, so eval.holdout={config.eval.holdout} would not be its "
+            "held-out prompts; give prompts that it has not seen as eval.data.path"
+        )
+    if str(folder) == config.output_dir and record.identity.get("data") != setup.dataset.table.fingerprint():
+        raise InputError(
+            f"the data has changed since the run in {folder}, so eval.holdout would not be its held-out prompts; give "
+            "prompts that it has not seen as eval.data.path"
+        )
+
+
+def check_output(path: Path) -> None:
+    """`path` must be free, or hold an earlier result."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"--output {path} must be a file in a folder that exists")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            start = file.read(_RESULT_HEAD_BYTES)
+        if not start.startswith(b'{"model": {"name": ') or b'"win_rate_interval": ' not in start:
+            raise InputError(f"{path} exists and is not the result of an evaluation; choose another --output")
 
 
 def _same_outputs(first: Pretrained, second: Pretrained) -> bool:

@@ -12,6 +12,7 @@ from jaxrlhf.io.examples import ExampleConfig
 from jaxrlhf.io.prompts import DataConfig
 from jaxrlhf.io.tables import TableConfig
 from jaxrlhf.learning.config import LearningConfig
+from jaxrlhf.limits import MAX_BATCH
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.rewards.config import RewardConfig
 from jaxrlhf.sampling.config import SamplingConfig
@@ -139,14 +140,14 @@ class PretrainingConfig(TableConfig):
 
     column: str = "text"
     """The column of text."""
-    rows: int = Field(16, ge=1)
+    rows: int = Field(16, ge=1, le=MAX_BATCH)
     """Texts in each update."""
     tokens: int = Field(512, ge=1)
     """Of a longer text, a window of this many tokens at a random place."""
 
 
 class SupervisedBatchConfig(Settings):
-    size: int = Field(16, ge=1)
+    size: int = Field(16, ge=1, le=MAX_BATCH)
     """Texts or pairs in a step, over all devices."""
 
 
@@ -160,7 +161,8 @@ class JobConfig(LearningConfig, ModelConfig):
     seed: int = Field(0, ge=0, lt=2**31)
     """Fixes the order of the data and every draw."""
     max_skipped_updates: int = Field(5, ge=1)
-    """Stop after this many updates in a row that were skipped for not being finite."""
+    """Stop after this many updates in a row that were skipped for not being finite, or steps in a row that made no
+    update at all."""
     mesh: MeshConfig = MeshConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()

@@ -1,6 +1,8 @@
 """A policy's responses to every held-out prompt, scored."""
 
 import dataclasses
+import hashlib
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +10,12 @@ import numpy as np
 
 from jaxrlhf import hosts
 from jaxrlhf.io.prompts import Dataset
-from jaxrlhf.ppo.config import BatchConfig, PPOConfig
-from jaxrlhf.ppo.rollout import rollout, rollout_from_tokens
+from jaxrlhf.ppo.config import BatchConfig
+from jaxrlhf.ppo.rollout import Rollout, rollout, rollout_from_tokens
 from jaxrlhf.ppo.state import PPOState
 from jaxrlhf.rewards.completions import TrainerState, decode_responses
 from jaxrlhf.rewards.scorer import Scorer
+from jaxrlhf.sharding import shard_count
 from jaxrlhf.training.config import RunConfig
 
 _FIRST_KEY = 2**30  # Counted as steps that no run reaches, so that evaluation repeats none of training's draws.
@@ -39,36 +42,55 @@ class Evaluator:
     dataset: Dataset
     scorer: Scorer
     config: RunConfig
+    training_width: int
+    """Of the training prompts."""
+
+    def conditions(self) -> str:
+        """A hash of what is asked and how it is answered."""
+        settings = self.config.eval_sampling.model_dump_json(), self.config.eval.sampling.greedy
+        return f"sha256:{hashlib.sha256(f'{self.dataset.table.fingerprint()} {settings}'.encode()).hexdigest()}"
 
     def __call__(self, state: PPOState, progress: TrainerState) -> Answers:
         """Every call draws with the same keys, so a difference between two is the policies' alone."""
-        settings, size, architecture = self._settings(), len(self.dataset.table), self.dataset.model.architecture
-        greedy, batches = self.config.eval.sampling.greedy, []
-        drawing = (
-            settings.model_copy(update={"sampling": settings.sampling.model_copy(update={"top_k": 1})})
-            if greedy
-            else settings
-        )
-        for start in range(0, size, settings.batch.prompts):
-            rows = [row % size for row in range(start, start + settings.batch.prompts)]  # The last batch wraps round.
-            keyed = state.replace(
-                critic={}, opt_state={}, step=jax.device_put(np.int32(_FIRST_KEY + start), state.step.sharding)
-            )
-            experience = rollout(keyed, self.dataset.batch(rows), architecture, drawing)
-            if greedy:  # The KL is that of the whole distributions, along the greedy response.
-                experience = rollout_from_tokens(
-                    keyed, experience.prompts, experience.responses, architecture, settings
-                )
-            batch = decode_responses(experience.prompts, experience.responses, self.dataset, rows, progress)
-            scores = self.scorer(batch, experience)
-            kl, lengths, finished = hosts.fetch((experience.kl, experience.responses.lengths, experience.finished))
-            parts = {name: np.array(values, float) for name, values in scores.parts.items()}
-            texts = np.array(hosts.concatenate(batch.texts), object)
-            batches.append((texts, np.where(scores.scored, scores.total, np.nan), kl.sum(-1), lengths, finished, parts))
-        texts, *columns = jax.tree.map(lambda *parts: np.concatenate(parts)[:size], *batches)
+        total, size = len(self.dataset.table), self._batch_size()
+        # The devices get batches of one shape, which they can share evenly. What pads them is never scored.
+        shards = shard_count("batch", jax.typeof(state.step).sharding.mesh)
+        padded = shards * math.ceil(size / shards)
+        batches = []
+        for start in range(0, total, size):
+            rows = list(range(start, min(start + size, total)))
+            key_step = jax.device_put(np.int32(_FIRST_KEY + start), state.step.sharding)
+            keyed = state.replace(critic={}, opt_state={}, step=key_step)
+            experience = self._respond(keyed, np.resize(rows, padded).tolist())
+            batches.append(self._score(experience, rows, progress))
+        texts, *columns = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
         return Answers(texts.tolist(), *columns)
 
-    def _settings(self) -> PPOConfig:
-        config = self.config
-        changes: dict[str, Any] = {"sampling": config.eval_sampling, "batch": BatchConfig(prompts=config.batch.rows)}
-        return config.ppo.model_copy(update=changes)
+    def _batch_size(self) -> int:
+        """Even batches, each with no more rows or cached tokens than a training step has, and so within its memory."""
+        batch, total = self.config.batch, len(self.dataset.table)
+        in_training = batch.prompts * self.training_width + batch.rows * self.config.sampling.max_new_tokens
+        fitting = in_training // (self.dataset.width + self.config.eval_sampling.max_new_tokens)
+        return math.ceil(total / math.ceil(total / max(min(fitting, batch.rows), 1)))
+
+    def _respond(self, state: PPOState, rows: list[int]) -> Rollout:
+        config, architecture = self.config, self.dataset.model.architecture
+        settings = config.ppo.model_copy(
+            update={"sampling": config.eval_sampling, "batch": BatchConfig(prompts=len(rows))}
+        )
+        if not config.eval.sampling.greedy:
+            return rollout(state, self.dataset.batch(rows), architecture, settings)
+        greedy = settings.model_copy(update={"sampling": settings.sampling.model_copy(update={"top_k": 1})})
+        drawn = rollout(state, self.dataset.batch(rows), architecture, greedy)
+        # The KL is that of the whole distributions, along the greedy response.
+        return rollout_from_tokens(state, drawn.prompts, drawn.responses, architecture, settings)
+
+    def _score(self, experience: Rollout, rows: list[int], progress: TrainerState) -> tuple[Any, ...]:
+        """The fields of `Answers`, for the first responses of `experience`, which answer `rows`."""
+        fetched = hosts.fetch((experience.prompts, experience.responses, experience.kl, experience.finished))
+        prompts, responses, kl, finished = jax.tree.map(lambda x: x[: len(rows)], fetched)
+        batch = decode_responses(prompts, responses, self.dataset, rows, progress)
+        scores = self.scorer(batch, experience)
+        parts = {name: np.array(values, float) for name, values in scores.parts.items()}
+        texts = np.array(hosts.concatenate(batch.texts), object)
+        return texts, np.where(scores.scored, scores.total, np.nan), kl.sum(-1), responses.lengths, finished, parts

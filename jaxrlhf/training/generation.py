@@ -12,7 +12,7 @@ from jaxrlhf.io.text import Prompt
 from jaxrlhf.learning.config import LearningConfig
 from jaxrlhf.runtime import prepare_process
 from jaxrlhf.sampling.config import SamplingConfig
-from jaxrlhf.sampling.sample import check_context, sample
+from jaxrlhf.sampling.sample import check_context, check_step_size, sample
 from jaxrlhf.sharding import make_mesh
 from jaxrlhf.training.reading import read_config
 
@@ -42,6 +42,7 @@ def generate(
         prompts = [[{"role": "user", "content": x}] if isinstance(x, str) else x for x in prompts]
     encoded = opened.encode(prompts)
     check_context(encoded.tokens.shape[1], config.max_new_tokens, opened.architecture)
+    check_step_size(len(prompts) * samples, encoded.tokens.shape[1] + config.max_new_tokens)
     mesh = make_mesh(1, 1, devices=jax.local_devices())  # Decoding shards the weights along `tensor` alone.
     params = opened.load_params(mesh, LearningConfig().dtype)
     drawn = sample(params, encoded, jax.random.key(seed), opened.architecture, config, samples_per_prompt=samples)

@@ -14,7 +14,8 @@ from jax.sharding import NamedSharding
 
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
-from jaxrlhf.io.adapters import export_result
+from jaxrlhf.fingerprints import StaticFunction
+from jaxrlhf.io.adapters import export_bytes, export_result
 from jaxrlhf.io.pretrained import fetch_weights
 from jaxrlhf.io.prompts import rows_for_step
 from jaxrlhf.learning.accumulate import Metrics
@@ -27,19 +28,22 @@ from jaxrlhf.ppo.rollout import Rollout, draw_samples, evaluate_samples, rollout
 from jaxrlhf.ppo.state import PPOState, abstract_state, init_state
 from jaxrlhf.ppo.update import STATIC_ARGUMENTS, update
 from jaxrlhf.rewards.completions import Completions, TrainerState, decode_responses
-from jaxrlhf.rewards.config import PATIENCE
 from jaxrlhf.runtime import release_freed_memory
 from jaxrlhf.sharding import make_mesh, partition, shard_count
 from jaxrlhf.supervised import Packed
 from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.hardware import Hardware
-from jaxrlhf.training.loop import Outcome, run_job
+from jaxrlhf.training.identity import custom_identity, rewards_identity
+from jaxrlhf.training.job import Outcome
+from jaxrlhf.training.loop import run_job
 from jaxrlhf.training.progress import Say, print_now
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
 from jaxrlhf.training.samples import has_tokens, sample_lines, sample_records
 from jaxrlhf.training.setup import Setup
 from jaxrlhf.training.speed import ppo_flops
+
+_OF_SCORED_RESPONSES = ("reward/std", "reward/penalized", "kl/sequence", "policy/entropy", "response/", "value/")
 
 
 @functools.partial(jax.jit, static_argnames=STATIC_ARGUMENTS, donate_argnums=0)
@@ -68,14 +72,17 @@ def train(
     """
     settings = read_config(RunConfig, config)
     custom = {"loss_fn": loss_fn, "advantage_fn": advantage_fn, "optimizer": optimizer}
-    return run_job(settings, functools.partial(PPOJob, settings, custom), say)
+    return run_job(settings, functools.partial(PPOJob, custom), say)
 
 
 class PPOJob(Setup):
-    def __init__(self, config: RunConfig, custom: dict[str, Any], record: Record, say: Say) -> None:
+    def __init__(self, custom: dict[str, Any], config: RunConfig, record: Record, say: Say) -> None:
         super().__init__(config, record)
         self.config = self.plan(config, Hardware.here()).config
-        self.mesh, self.custom, self.say = make_mesh(**self.config.mesh.model_dump()), custom, say
+        self.mesh = make_mesh(**self.config.mesh.model_dump())
+        self.say = say
+        self._custom_identity = custom_identity(**custom)
+        self.custom = custom | {name: StaticFunction(custom[name]) for name in ("loss_fn", "advantage_fn")}
         self._compiling: threading.Thread | None = None
         self._encoded: dict[int, list[list[int]]] = {}
         fetch_weights([model for model in (self.model, self.critic, *self.reward_models) if model])
@@ -87,8 +94,6 @@ class PPOJob(Setup):
     def identity(self) -> dict[str, Any]:
         """Files count by their content, so they may move; functions by their name, so they may be mended."""
         settings = self.config.fixed_settings()
-        free = dict.fromkeys(("model", "revision", "function", "jax_function", *PATIENCE))
-        rewards = {str(index): dumped | free for index, dumped in enumerate(settings["rewards"])}
         return (
             {"kind": "train"}
             | settings
@@ -97,10 +102,16 @@ class PPOJob(Setup):
                 "data": self.dataset.table.fingerprint(),
                 "critic": settings["critic"] | {"model": self.critic and self.critic.fingerprint()},
                 "pretraining": self.pretraining and self.pretraining.fingerprint,
-                "rewards": {"names": list(self.scorer.rewards), **rewards},
-                "reward model": {part.name: part.model.fingerprint() for part in self.scorer.classifiers},
             }
+            | rewards_identity(self.config.rewards, settings["rewards"], self.scorer)
+            | self._custom_identity
         )
+
+    def evaluation_conditions(self) -> str | None:
+        return self.evaluator.conditions() if self.evaluator else None
+
+    def export_bytes(self) -> int:
+        return export_bytes(self.model, self.config.lora)
 
     def abstract_state(self) -> PPOState:
         critic, optimizer = self.critic.architecture if self.critic else None, self.custom["optimizer"]
@@ -176,6 +187,8 @@ class PPOJob(Setup):
         with contextlib.suppress(InputError):  # While the devices work. The next step raises it, with its state whole.
             self._encoded = {step + 1: self.dataset.encode_share(self._rows(step + 1))}
         metrics = {name: x.item() for name, x in jax.device_get(on_device).items()}
+        if not metrics["reward/scored"]:  # These are means over the responses that have a score.
+            metrics |= dict.fromkeys(["reward/score", *(x for x in metrics if x.startswith(_OF_SCORED_RESPONSES))])
         times = {"sampling": sampled - started, "scoring": scored - sampled, "update": time.perf_counter() - scored}
         per_token = hosts.fetch({"kl": experience.kl, "advantage": advantages} if has_tokens(step) else {})
         records = sample_records(batch, scores, config.logging.samples, self.model.codec, per_token)
@@ -191,16 +204,21 @@ class PPOJob(Setup):
     def _progress(self, done: int) -> TrainerState:
         return TrainerState(done, self.config.steps, done * self.config.batch.prompts / len(self.dataset.table))
 
-    def evaluate(self, state: PPOState) -> tuple[dict[str, Any], float] | None:
-        if not self.evaluator:
-            return None
+    def evaluate(self, state: PPOState) -> tuple[dict[str, Any], float]:
+        assert self.evaluator
         metrics = self.evaluator(state, self._progress(int(state.step))).means()
         return metrics, metrics["score"]
 
     def describe(self, metrics: dict[str, Any]) -> str:
+        if not metrics["reward/scored"]:
+            return "no response has a score"
         parts = [f"score {metrics['reward/score']:7.3f}"]
-        parts += [f"P(label) {value:.3f}" for name, value in metrics.items() if name.endswith("/probability")]
-        return "  ".join([*parts, f"KL {metrics['kl/sequence']:6.3f}", f"length {metrics['response/length']:5.1f}"])
+        probabilities = (metrics.get(f"reward/{part.name}/probability") for part in self.scorer.classifiers)
+        parts += [f"P(label) {value:.3f}" for value in probabilities if value is not None]
+        parts += [f"KL {metrics['kl/sequence']:6.3f}", f"length {metrics['response/length']:5.1f}"]
+        if "value/explained_variance" in metrics:
+            parts.append(f"critic explains {metrics['value/explained_variance']:4.0%}")
+        return "  ".join(parts)
 
     def finish(self, state: PPOState) -> None:
         self.say(sample_lines("After training:", self.respond(state, step=1)[1]))

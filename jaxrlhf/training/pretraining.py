@@ -7,7 +7,9 @@ import numpy as np
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.io.prompts import rows_for_step
-from jaxrlhf.io.tables import read_table
+from jaxrlhf.io.tables import about_row, read_table
+from jaxrlhf.io.text import check_text_size
+from jaxrlhf.limits import MAX_TEXT_BYTES
 from jaxrlhf.supervised import Example, Packed, pack_examples
 from jaxrlhf.training.config import PretrainingConfig, RunConfig
 
@@ -23,6 +25,9 @@ class PretrainingText:
         for row, text in enumerate(self.texts):
             if not isinstance(text, str):
                 raise InputError(f"{table.where(row)}: `{settings.column}` must be text")
+            if len(text) > MAX_TEXT_BYTES // 4:  # Anything shorter is within the limit, and is not worth encoding.
+                with about_row(table, row):
+                    check_text_size(text)
 
     def batches(self, config: RunConfig, step: int, shards: int) -> Packed:
         """One for each of the step's updates, stacked. A long text gives a window at a random place."""

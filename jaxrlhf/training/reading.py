@@ -1,17 +1,21 @@
 """Reading settings from YAML, a dict and the command line."""
 
 import difflib
+import re
+import reprlib
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
-from ruamel.yaml import YAML, YAMLError
 
-from jaxrlhf.errors import InputError, first_line
+from jaxrlhf.errors import InputError
+from jaxrlhf.io.hub import is_folder
+from jaxrlhf.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
 from jaxrlhf.settings import Settings
 from jaxrlhf.training.config import RunConfig
+from jaxrlhf.training.parsing import copy_containers, parse_yaml
 
 ConfigSource = str | Path | Mapping[str, Any]
 
@@ -31,7 +35,7 @@ def read_config[Config: Settings](
     if isinstance(source, Settings):
         return source
     if isinstance(source, Mapping):
-        settings = _copy(source)
+        settings = copy_containers(source)
     else:
         settings = _read_yaml(Path(source))
         _anchor_paths(settings, Path(source).absolute().parent)
@@ -42,29 +46,13 @@ def read_config[Config: Settings](
         return kind.model_validate(settings)
     except pydantic.ValidationError as error:
         # A misspelt key also shows as a missing one, and is the better clue.
-        raise InputError(_explain(kind, min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from error
-
-
-def _copy(value: Any) -> Any:
-    """Copies the containers alone: a reward may be an object that cannot be copied."""
-    if isinstance(value, Mapping):
-        return {key: _copy(item) for key, item in value.items()}
-    return [_copy(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _parse_yaml(text: str | bytes, where: str) -> Any:
-    try:
-        return _copy(YAML(typ="safe", pure=True).load(text))
-    except YAMLError as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise InputError(
-            f"{where}{line}: not valid YAML: {getattr(error, 'problem', None) or first_line(error)}"
-        ) from error
+        raise InputError(_explain(kind, min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        settings = _parse_yaml(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            settings = parse_yaml(file.read(MAX_CONFIG_BYTES + 1), str(path))
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
     if not isinstance(settings, dict):
@@ -75,13 +63,15 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 def _apply_override(settings: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals:
-        raise InputError(f"the override {override!r} must be written key=value")
-    *parents, last = dotted.split(".")
+        # Only as much is shown as looks like a key, since the rest may be a secret.
+        key = re.split(r"[^\w.]", override, maxsplit=1)[0] if re.match(r"[a-z_]+($|[.: ])", override) else "..."
+        raise InputError(f"the override {key!r} must be written key=value")
+    *parents, last = dotted.split(".", MAX_CONFIG_DEPTH)
     node: Any = settings
     try:
         for key in parents:
             node = node[int(key)] if isinstance(node, list) else node.setdefault(key, {})
-        value = _parse_yaml(text, f"the value of {dotted}")
+        value = parse_yaml(text, f"the value of {dotted}")
         node[int(last) if isinstance(node, list) else last] = value
     except InputError:
         raise
@@ -101,7 +91,7 @@ def _anchor_paths(group: Any, base: Path) -> None:
 def _is_path(key: Any, value: str | Path, base: Path) -> bool:
     text = str(value)
     if key in ("model", "tokenizer", "dataset", "baseline"):  # Otherwise it is a hub id.
-        return isinstance(value, Path) or text.startswith((".", "~")) or (base / text).is_dir()
+        return isinstance(value, Path) or text.startswith((".", "~")) or is_folder(base / text)
     if key in ("function", "jax_function"):
         return text.rpartition(":")[0].endswith(".py")
     return key == "path" or (key == "chat_template" and text.endswith(".jinja"))
@@ -126,6 +116,11 @@ def _explain(group: Any, error: Any) -> str:
     if error["type"] == "value_error":
         return f"{dotted}: {error['ctx']['error']}".removeprefix(": ")
     expected = {"model_type": "expected a group of `key: value` settings", "tuple_type": "expected a list"}
-    return (
-        f"{dotted}: {expected.get(error['type'], error['msg'][0].lower() + error['msg'][1:])} (got {error['input']!r})"
-    )
+    problem = expected.get(error["type"], error["msg"][0].lower() + error["msg"][1:])
+    return f"{dotted}: {problem}{_shown(error['input'], keys)}"
+
+
+def _shown(value: Any, keys: list[str]) -> str:
+    """A group of settings, or anything among a reward's arguments, may hold a secret."""
+    hidden = isinstance(value, dict | list | tuple) or "arguments" in keys
+    return "" if hidden or (isinstance(value, int) and value.bit_length() > 64) else f" (got {reprlib.repr(value)})"

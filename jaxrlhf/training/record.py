@@ -13,8 +13,9 @@ from jaxrlhf.errors import InputError
 from jaxrlhf.io.claim import key_value_store
 from jaxrlhf.io.hub import Source, locate
 from jaxrlhf.io.pretrained import Pretrained, open_pretrained
+from jaxrlhf.training.migration import migrate_identity
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "run.json"
 _OUTPUTS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "model", "adapter", "best", "report.html")
 
@@ -27,6 +28,12 @@ class Record(pydantic.BaseModel):
     """Of each hub model."""
     identity: dict[str, Any] = pydantic.Field(default_factory=dict)
     """The settings and hashes that must not change."""
+    defaults: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """By dotted key, the values that the run began with, of settings whose defaults have changed since."""
+    checkpointed: bool = False
+    """Whether a checkpoint has ever been whole."""
+    exported: int = 0
+    """The step of `model/` or `adapter/`, if that is known."""
 
     def open_model(
         self, name: str, revision: str | None = None, tokenizer: str | None = None, **options: Any
@@ -63,7 +70,15 @@ def _is_users_own(path: tuple[str, ...], _: Any) -> bool:
 def _difference(first: dict[str, Any], second: dict[str, Any], wording: str) -> str | None:
     """A key that only one has is a setting that another version added."""
     key = next((key for key in first if key in second and first[key] != second[key]), None)
-    return key and f"{key} {wording.format(first[key], second[key])}"
+    if key is None:
+        return None
+    before, now = first[key], second[key]
+    while isinstance(before, dict) and isinstance(now, dict) and before and now:
+        inner = next(
+            name for name in before | now if name not in before or name not in now or before[name] != now[name]
+        )
+        key, before, now = f"{key}.{inner}", before.get(inner), now.get(inner)
+    return f"{key} {wording.format(before, now)}"
 
 
 def read_record(folder: str) -> Record | None:
@@ -81,5 +96,15 @@ def read_record(folder: str) -> Record | None:
         raise InputError(f"{folder} holds a {FILE} that is not a run's record; choose another output_dir") from error
     if record.format > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a newer jaxrlhf (format {record.format}); upgrade to resume it")
+    if record.format == 1:
+        record.identity, record.defaults = migrate_identity(record.identity)
+        record.format = FORMAT_VERSION
+    if record.checkpointed or any((path / name).exists() for name in ("model", "adapter")):
+        record.checkpointed = True
+        return record
     logged = (path / "metrics.jsonl").exists() and (path / "metrics.jsonl").stat().length
-    return record if logged or any(path.glob("checkpoints/[0-9]*")) or (path / "model").exists() else None
+    return record if logged or any(path.glob("checkpoints/[0-9]*")) else None
+
+
+def write_record(folder: str, record: Record) -> None:
+    key_value_store(folder).write(FILE, record.model_dump_json(indent=2)).result()

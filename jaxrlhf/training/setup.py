@@ -7,6 +7,7 @@ from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.io.prompts import load_prompts
 from jaxrlhf.io.tables import read_table
 from jaxrlhf.rewards.scorer import Scorer
+from jaxrlhf.sampling.sample import check_step_size
 from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.evaluation import Evaluator
 from jaxrlhf.training.hardware import Hardware
@@ -29,6 +30,7 @@ class Setup:
         elif config.eval.data:
             held_out = read_table(config.eval.data, config.data.column)
         self.dataset = load_prompts(config.data, self.model, config.sampling.max_new_tokens, table)
+        check_step_size(config.batch.rows, self.dataset.width + config.sampling.max_new_tokens)
         self.pretraining = PretrainingText(config.pretraining, self.model) if config.pretraining else None
         open_model = functools.partial(record.open_model, fused_attention=config.fused_attention)
         self.scorer = Scorer(config.rewards, self.dataset, config.sampling.max_new_tokens, open_model)
@@ -37,7 +39,7 @@ class Setup:
             new_tokens = config.eval_sampling.max_new_tokens
             dataset = load_prompts(config.data, self.model, new_tokens, held_out)
             self.scorer.admit(dataset, new_tokens)
-            self.evaluator = Evaluator(dataset, self.scorer, config)
+            self.evaluator = Evaluator(dataset, self.scorer, config, self.dataset.width)
         self.critic = open_model(config.critic.model) if config.critic.model else None
         if self.critic:
             _check_critic(self.critic, self.model, self.dataset.width + config.sampling.max_new_tokens)

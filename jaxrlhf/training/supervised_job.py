@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-import functools
+import hashlib
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,12 @@ import numpy as np
 
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
-from jaxrlhf.io.adapters import export_result
-from jaxrlhf.io.examples import ExampleConfig, demonstration_reader, preference_reader
+from jaxrlhf.io.adapters import export_bytes, export_result
+from jaxrlhf.io.examples import TEXT_COLUMNS, ExampleConfig, demonstration_reader, preference_reader
 from jaxrlhf.io.pretrained import Pretrained, fetch_weights
 from jaxrlhf.io.prompts import rows_for_step
-from jaxrlhf.io.tables import Table, read_table
+from jaxrlhf.io.tables import Table, about_row, read_table
+from jaxrlhf.io.text import Prompt, check_text_size
 from jaxrlhf.models.heads import param_shapes
 from jaxrlhf.models.placement import weight_shardings
 from jaxrlhf.rewards.classifier import pooled_at
@@ -33,7 +35,8 @@ from jaxrlhf.supervised import (
 )
 from jaxrlhf.training.config import MeshConfig, RewardModelConfig, SFTConfig
 from jaxrlhf.training.holdout import split_rows
-from jaxrlhf.training.loop import Outcome, run_job
+from jaxrlhf.training.job import Outcome
+from jaxrlhf.training.loop import run_job
 from jaxrlhf.training.progress import Say, print_now
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record
@@ -45,13 +48,13 @@ _MIN_ROW_TOKENS = 128
 def sft(config: SFTConfig | ConfigSource, *, say: Say = print_now) -> SupervisedState:
     """Runs, or resumes, what `jaxrlhf sft` does."""
     settings = read_config(SFTConfig, config)
-    return run_job(settings, functools.partial(SupervisedJob, settings), say)
+    return run_job(settings, SupervisedJob, say)
 
 
 def train_reward_model(config: RewardModelConfig | ConfigSource, *, say: Say = print_now) -> SupervisedState:
     """Runs, or resumes, what `jaxrlhf reward` does."""
     settings = read_config(RewardModelConfig, config)
-    return run_job(settings, functools.partial(SupervisedJob, settings), say)
+    return run_job(settings, SupervisedJob, say)
 
 
 class SupervisedJob:
@@ -88,18 +91,20 @@ class SupervisedJob:
 
     def _read(self, table: Table, settings: ExampleConfig, say: Say) -> list[Example]:
         """Each host tokenises its share of the rows."""
-        shape, read = self.model.architecture, self._reader(table)
-        limit, own = min(settings.max_tokens or shape.context, shape.context), []
+        context, read = self.model.architecture.context, self._reader(table)
+        limit, own = min(settings.max_tokens or context, context), []
+        columns = [table.column(name) for name in TEXT_COLUMNS if table.find(name)]
         for row in hosts.own_share(len(table)):
-            try:
-                examples = read(row)
-                size = max(int(example.positions.max(initial=0)) + 1 + (not self.pairs) for example in examples)
+            with about_row(table, row):
+                texts = [column[row] for column in columns]
+                check_text_size(texts)
+                far_longer = any(self.model.codec.is_far_longer(text, limit) for text in texts)
+                examples = [] if far_longer else read(row)
+                size = math.inf if far_longer else self._checked_size(examples)
                 if size > limit and settings.too_long == "error":
-                    raise InputError(f"a text has {size} tokens, more than {limit}; data.too_long=drop leaves such out")
-                if any(x.targets.max(initial=-1) < 0 or x.tokens.max() >= shape.vocab_size for x in examples):
-                    raise InputError("it has no token to learn, or one that the model has no embedding for")
-            except InputError as error:
-                raise InputError(f"{table.where(row)}: {error}") from error
+                    count = f"over {2 * limit}" if far_longer else size
+                    advice = "data.too_long=drop leaves such out"
+                    raise InputError(f"a text has {count} tokens, more than {limit}; {advice}")
             own.append([np.stack(example).tobytes() for example in examples] if size <= limit else [])
         rows = hosts.concatenate(own)
         if not any(rows):
@@ -108,6 +113,14 @@ class SupervisedJob:
             say(f"Left out {rows.count([])} row(s) of {table.name} that are too long.")
         return [Example(*np.frombuffer(data, np.int32).reshape(3, -1)) for row in rows for data in row]
 
+    def _checked_size(self, examples: list[Example]) -> int:
+        """The tokens of the longest text."""
+        vocab_size = self.model.architecture.vocab_size
+        if any(x.targets.max(initial=-1) < 0 or x.tokens.max() >= vocab_size for x in examples):
+            raise InputError("it has no token to learn, or one that the model has no embedding for")
+        # A demonstration's last token is only a target.
+        return max(int(example.positions.max()) for example in examples) + (1 if self.pairs else 2)
+
     def _reader(self, table: Table) -> Callable[[int], list[Example]]:
         model = self.model
         if not self.pairs:
@@ -115,9 +128,14 @@ class SupervisedJob:
             return lambda row: [Example.next_tokens(*text) for text in texts(row)]
         sides, kind = preference_reader(table), input_kind(model, None)
 
+        def encode(prompt: Prompt, reply: str) -> list[int]:
+            if kind != "template" and isinstance(prompt, str):  # Raw text from the data may hold special tokens.
+                prompt, reply = prompt + reply, ""
+            return encode_input(model, kind, prompt, reply, ended=True).ids
+
         def pair(row: int) -> list[Example]:
             """Exactly what the model will read as a reward in `train`."""
-            chosen, rejected = (encode_input(model, kind, *side, ended=True).ids for side in sides(row))
+            chosen, rejected = (encode(*side) for side in sides(row))
             return [Example.pair(chosen, rejected, pooled_at(model, chosen), pooled_at(model, rejected))]
 
         return pair
@@ -127,6 +145,15 @@ class SupervisedJob:
         return (
             {"kind": kind} | self.config.fixed_settings() | {"model": self.base.fingerprint(), "data": self.fingerprint}
         )
+
+    def evaluation_conditions(self) -> str | None:
+        digest = hashlib.sha256()
+        for example in self.held_out:
+            digest.update(np.stack(example).tobytes())
+        return f"sha256:{digest.hexdigest()}" if self.held_out else None
+
+    def export_bytes(self) -> int:
+        return export_bytes(self.model, self.config.lora)
 
     def _new_state(self, params: Any) -> SupervisedState:
         return new_supervised_state(params, self.model.architecture, self.config.learning, self.config.seed)
@@ -148,7 +175,7 @@ class SupervisedJob:
             self.examples[row] for row in rows_for_step(len(self.examples), config.seed, step - 1, config.batch.size)
         ]
         state, metrics = supervised_step(
-            state, self._pack(examples), self.model.architecture, config.learning, self.centering
+            state, self._pack(examples), step - 1, self.model.architecture, config.learning, self.centering
         )
         tokens = sum(len(example.tokens) for example in examples)
         shape, targets = self.model.architecture, sum(int((example.targets >= 0).sum()) for example in examples)
@@ -163,7 +190,7 @@ class SupervisedJob:
             flops,
         )
 
-    def evaluate(self, state: SupervisedState) -> tuple[dict[str, Any], float] | None:
+    def evaluate(self, state: SupervisedState) -> tuple[dict[str, Any], float]:
         size, means, counts = self.config.batch.size, [], []
         for start in range(0, len(self.held_out), size):
             examples = self.held_out[start : start + size]
@@ -172,9 +199,7 @@ class SupervisedJob:
                     state, self._pack(examples), self.model.architecture, self.config.learning, self.centering
                 )
             )
-            counts.append(sum((example.targets >= 0).sum() for example in examples))
-        if not means:
-            return None
+            counts.append(sum(int((example.targets >= 0).sum()) for example in examples))
         metrics = {
             name.removesuffix("/total"): float(np.average([x[name] for x in means], weights=counts))
             for name in means[0]

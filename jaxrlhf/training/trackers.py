@@ -60,7 +60,8 @@ def _wandb(config: JobConfig, run: Record) -> Iterator[Tracker]:
             allow_val_change=True,
             config=config.to_dict(),
             dir=tempfile.gettempdir() if "://" in config.output_dir else config.output_dir,
-            settings=wandb.Settings(console="off", quiet=True),  # The console shows prompts and responses.
+            # The console shows prompts and responses, and W&B's metadata the command line, with any secret on it.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
         )
     except wandb.Error as error:
         raise InputError(f"logging.wandb: {first_line(error)}") from error

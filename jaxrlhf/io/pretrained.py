@@ -1,6 +1,7 @@
 """Loading a Hugging Face model, without PyTorch, pickles or remote code."""
 
 import contextlib
+import copy
 import dataclasses
 import datetime
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from jaxrlhf.errors import InputError, first_line
 from jaxrlhf.io.disk import require_space
 from jaxrlhf.io.families import Family, architecture_of, check_sizes, family_of
 from jaxrlhf.io.hub import Source, locate
+from jaxrlhf.io.templates import default_stop_ids, encode_prompts, set_template
 from jaxrlhf.io.tensors import check_tensors, read_params
 from jaxrlhf.io.text import Codec, Prompt
 from jaxrlhf.models.architecture import Architecture
@@ -42,12 +44,7 @@ class Pretrained:
 
     def encode(self, prompts: Sequence[Prompt], width: int | None = None) -> Sequences:
         """Texts, or chats with the assistant's turn open, as `train` tokenises them. `width` is that of the padding."""
-        if isinstance(prompts, str) or not prompts:
-            raise InputError("give a list of one or more prompts")
-        rows = [self.codec.encode([self.codec.prompt_text(x)], templated=not isinstance(x, str))[0] for x in prompts]
-        if (top := max(max(row, default=0) for row in rows)) >= self.architecture.vocab_size:
-            raise InputError(f"the model has no embedding for {self.tokenizer.decode([top])!r}")
-        return Sequences.from_lists(rows, width)
+        return Sequences.from_lists(encode_prompts(self.codec, prompts, self.architecture.vocab_size), width)
 
     def decode(self, responses: Sequences, after: Sequences | None = None) -> list[str]:
         """The text of each response, less its stop token. Only `after` its text prompt does it keep a leading space."""
@@ -134,10 +131,10 @@ def open_pretrained(
         known = set(codec.tokenizer.get_vocab().values())
         if known <= set(codec.tokenizer.all_special_ids):  # What transformers builds when it finds no files.
             raise InputError("it has no tokenizer files")
-        _set_template(codec.tokenizer, chat_template, chat_template_arguments or {})
+        set_template(codec.tokenizer, chat_template, chat_template_arguments or {})
     architecture = dataclasses.replace(
         architecture,
-        stop_ids=tuple(_default_stop_ids(stated_stop_ids, codec, architecture) if stop_ids is None else stop_ids),
+        stop_ids=tuple(default_stop_ids(stated_stop_ids, codec, architecture) if stop_ids is None else stop_ids),
         unused_ids=tuple(sorted(set(range(architecture.vocab_size)) - known)),
         fused_attention=fused_attention,
     )
@@ -171,23 +168,6 @@ def _text_part(config: Any) -> Any:
     return text
 
 
-def _set_template(tokenizer: Any, template: str | None, arguments: Mapping[str, Any]) -> None:
-    """Arguments become defaults inside the template, so that they hold in an exported model too."""
-    if template:
-        tokenizer.chat_template = template
-    if not arguments:
-        return
-    if not tokenizer.chat_template:
-        raise InputError("chat_template_arguments are given, but it has no chat template")
-    text = tokenizer.get_chat_template()
-    if unknown := [name for name in arguments if not name.isidentifier() or name not in text]:
-        raise InputError(f"its chat template has no argument {unknown[0]!r}")
-    defaults = (
-        f"{{% set {name} = {name} if {name} is defined else {value!r} +%}}" for name, value in arguments.items()
-    )
-    tokenizer.chat_template = "".join(defaults) + text
-
-
 def _stated_stop_ids(files: Sequence[dict[str, Any]]) -> list[int] | None:
     """What transformers would stop at, if the first of these files that says so does."""
     stated = next((file["eos_token_id"] for file in files if file.get("eos_token_id") is not None), None)
@@ -199,7 +179,15 @@ def _stated_stop_ids(files: Sequence[dict[str, Any]]) -> list[int] | None:
     return ids
 
 
-def _default_stop_ids(stated: list[int] | None, codec: Codec, architecture: Architecture) -> list[int]:
-    """The stated ids or else the tokenizer's EOS, and the chat template's end of turn."""
-    every = dict.fromkeys([*([codec.tokenizer.eos_token_id] if stated is None else stated), codec.end_of_turn()])
-    return [token for token in every if token is not None and token < architecture.vocab_size]
+def as_reward_model(base: Pretrained) -> Pretrained:
+    """A language model with a score head of one output in place of its own; a reward model stays as it is."""
+    if len(base.architecture.labels) > 1:
+        raise InputError(f"{base.source.name} has {len(base.architecture.labels)} outputs, and a reward model has one")
+    if base.architecture.labels:
+        return base
+    config = copy.deepcopy(base.hf_config)
+    config.id2label, config.label2id = {0: "score"}, {"score": 0}
+    config.architectures = [type(config).__name__.replace("Config", "ForSequenceClassification")]
+    return dataclasses.replace(
+        base, architecture=dataclasses.replace(base.architecture, labels=("score",)), hf_config=config
+    )

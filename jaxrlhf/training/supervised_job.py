@@ -1,7 +1,5 @@
 """`jaxrlhf sft` and `jaxrlhf reward`."""
 
-import copy
-import dataclasses
 import hashlib
 import math
 import statistics
@@ -15,7 +13,7 @@ from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.adapters import export_bytes, export_result
 from jaxrlhf.io.examples import TEXT_COLUMNS, ExampleConfig, demonstration_reader, preference_reader
-from jaxrlhf.io.pretrained import Pretrained, fetch_weights
+from jaxrlhf.io.pretrained import as_reward_model, fetch_weights
 from jaxrlhf.io.prompts import rows_for_step
 from jaxrlhf.io.tables import Table, about_row, read_table
 from jaxrlhf.io.text import Prompt, check_text_size
@@ -65,7 +63,7 @@ class SupervisedJob:
         self.pairs, self.centering = isinstance(config, RewardModelConfig), getattr(config, "centering", 0.0)
         if self.base.architecture.labels and not self.pairs:
             raise InputError(f"{config.model} is a classifier, and `model` must be a causal language model")
-        self.model = _as_reward_model(self.base) if self.pairs else self.base
+        self.model = as_reward_model(self.base) if self.pairs else self.base
 
         table = read_table(config.data, "text")
         self.fingerprint, holdout = table.fingerprint(), config.eval.holdout
@@ -214,17 +212,3 @@ class SupervisedJob:
 
     def export(self, state: SupervisedState, folder: str) -> str:
         return export_result(folder, self.model, state.reference, state.trained, self.config.lora)
-
-
-def _as_reward_model(base: Pretrained) -> Pretrained:
-    """A language model with a score head of one output in place of its own; a reward model stays as it is."""
-    if len(base.architecture.labels) > 1:
-        raise InputError(f"{base.source.name} has {len(base.architecture.labels)} outputs, and a reward model has one")
-    if base.architecture.labels:
-        return base
-    config = copy.deepcopy(base.hf_config)
-    config.id2label, config.label2id = {0: "score"}, {"score": 0}
-    config.architectures = [type(config).__name__.replace("Config", "ForSequenceClassification")]
-    return dataclasses.replace(
-        base, architecture=dataclasses.replace(base.architecture, labels=("score",)), hf_config=config
-    )

@@ -3,6 +3,8 @@ PYTHON ?= python3
 TEST_PYTHON := $(shell cat .python-version)
 NEWEST_PYTHON := 3.15
 BIN := .venv/bin
+# Exports are also read by transformers 4. These come before the libraries of .venv, whose PyTorch they use.
+OLD_TRANSFORMERS := transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
 
 # $(call environment,PYTHON,WHAT) makes the target's folder anew, so that no older Python or library stays in it.
 define environment
@@ -16,7 +18,7 @@ endef
 demo: .venv-demo/ready
 	.venv-demo/bin/jaxrlhf train configs/sentiment.yaml
 
-test: .venv/ready
+test: .venv/ready .venv-transformers-4/ready
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 test-newest: .venv-newest/ready
@@ -45,3 +47,8 @@ docs: .venv/ready
 
 .venv-newest/ready: pyproject.toml constraints.txt
 	$(call environment,PYENV_VERSION=$(NEWEST_PYTHON) python$(NEWEST_PYTHON),.[test])
+
+.venv-transformers-4/ready: Makefile .venv/ready
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(@D) $(OLD_TRANSFORMERS)
+	touch $@

@@ -1,5 +1,7 @@
 """transformers and PyTorch as the judge of our models."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +13,12 @@ torch = pytest.importorskip("torch")
 transformers = tiny.transformers
 
 
+def nudge(weights):
+    with torch.no_grad():
+        for weight in weights:
+            weight += 0.2 * torch.randn_like(weight)
+
+
 def write_checkpoint(folder, config, dtype="float32", **options):
     """A small random model, written by transformers itself."""
     torch.manual_seed(0)
@@ -18,9 +26,7 @@ def write_checkpoint(folder, config, dtype="float32", **options):
         transformers.AutoModelForSequenceClassification if config.architectures else transformers.AutoModelForCausalLM
     )
     model = kind.from_config(config)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight += 0.2 * torch.randn_like(weight)
+    nudge(model.parameters())
     model.to(getattr(torch, dtype)).save_pretrained(folder, **options)
     tiny.tokenizer().save_pretrained(folder)
     return folder
@@ -40,13 +46,20 @@ def logits(model, ids):
     return model(torch.tensor([ids])).logits[0].numpy()
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _our_logits(architecture, params, inputs):
+    return LanguageModel(architecture).apply({"params": params}, inputs)
+
+
+def our_logits(architecture, params, rows):
+    """Of each row. They come from one padded batch."""
+    padded = np.asarray(_our_logits(architecture, params, Inputs.from_sequences(Sequences.from_lists(rows))))
+    return [row[: len(ids)] for row, ids in zip(padded, rows, strict=True)]
+
+
 def assert_same_logits(model, architecture, params, rows, tolerance):
-    """Ours come from one padded batch."""
-    ours = jax.jit(LanguageModel(architecture).apply)(
-        {"params": params}, Inputs.from_sequences(Sequences.from_lists(rows))
-    )
-    for padded, ids in zip(np.asarray(ours), rows, strict=True):
-        np.testing.assert_allclose(padded[: len(ids)], logits(model, ids), atol=tolerance, rtol=0)
+    for ours, ids in zip(our_logits(architecture, params, rows), rows, strict=True):
+        np.testing.assert_allclose(ours, logits(model, ids), atol=tolerance, rtol=0)
 
 
 def assert_same_logprobs(model, prompts, responses, logprobs, tolerance):

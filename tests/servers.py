@@ -168,5 +168,7 @@ class Hub:
             return 403, {}, {"X-Error-Code": "GatedRepo"}
         if match[3] not in tags:
             return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("Range", "")):
+            return 206, self.commits[commit][match[3]][int(span[1]) : int(span[2]) + 1], {}
         self.downloaded += [match[3]] * (method == "GET")
         return 200, self.commits[commit][match[3]], {"X-Repo-Commit": commit, "ETag": f'"{tags[match[3]]}"'}

@@ -1,6 +1,7 @@
 """Evaluation during a run, `jaxrlhf eval`, and the shipped recipes on stand-ins."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import jaxrlhf
 from jaxrlhf.cli import app
 from jaxrlhf.training.comparison import paired
 from jaxrlhf.training.evaluation import Answers
+from jaxrlhf.training.record import trained_model
 from tests import tiny
 
 
@@ -218,3 +220,20 @@ def test_eval_refuses_training_prompts_and_replaces_only_its_own_result(settings
         assert "is not the result of an evaluation" in command("eval.holdout=2", "--output", path).stderr
         assert path.read_bytes() == before
     assert [command("eval.holdout=2", "--output", tmp_path / "result.json").exit_code for _ in range(2)] == [0, 0]
+
+
+def test_eval_takes_a_run_that_has_only_an_adapter(settings, held_out, tmp_path):
+    settings |= {"eval": {"data": held_out, "keep_best": True}, "lora": {"rank": 2}, "algorithm": {"name": "grpo"}}
+    train(settings, steps=1)
+    train(settings, lora={"rank": 2, "merge": False})
+    run = tmp_path / "run"
+    assert (run / "model").exists() and trained_model(run) == str(run / "adapter")
+    assert trained_model(run / "best").startswith(str(run / "best/"))
+
+    result, last = jaxrlhf.evaluate(settings), tiny.read_jsonl(run / "metrics.jsonl")[-1]
+    assert result["model"]["name"] == str(run / "adapter") and last["eval/kl"] > 1e-3
+    assert result["model"]["kl"] == pytest.approx(last["eval/kl"], rel=1e-3)
+    for name in ("model", "adapter"):
+        shutil.rmtree(run / name)
+    with pytest.raises(jaxrlhf.InputError, match="holds no trained model yet"):
+        jaxrlhf.evaluate(settings)

@@ -28,6 +28,14 @@ def edit_tensors(change):
     return lambda folder: save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
+def index_naming(file):
+    def change(folder):
+        (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {TABLE: file}}))
+
+    return change
+
+
 TABLE = "transformer.wte.weight"
 BROKEN = {
     "'mamba' is not supported": edit_config(model_type="mamba"),
@@ -40,7 +48,10 @@ BROKEN = {
     "score.weight is missing": edit_config(architectures=["GPT2ForSequenceClassification"]),
     "wte.weight is missing": edit_tensors(lambda tensors: {k: v for k, v in tensors.items() if k != TABLE}),
     "extra.weight has no place": edit_tensors(lambda tensors: tensors | {"extra.weight": np.zeros(1)}),
-    "lm_head.weight has no place": edit_tensors(lambda tensors: tensors | {"lm_head.weight": tensors[TABLE] + 1}),
+    "lm_head.weight is missing": edit_config(tie_word_embeddings=False),
+    "names '../model.safetensors', which is outside": index_naming("../model.safetensors"),
+    "names '/elsewhere/model.safetensors', which is outside": index_naming("/elsewhere/model.safetensors"),
+    "config.json names '../a.safetensors'": edit_config(transformers_weights="../a.safetensors"),
     "I8, and quantised": edit_tensors(lambda tensors: tensors | {TABLE: tensors[TABLE].astype(np.int8)}),
     "never pickles": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
     "is damaged": lambda folder: (folder / "model.safetensors").write_bytes(b"version https://git-lfs"),
@@ -90,14 +101,3 @@ def test_added_tokens_are_real_and_spare_rows_are_not(folder):
     tokenizer.save_pretrained(folder)
     edit_config(vocab_size=tiny.VOCAB + 3)(folder)
     assert open_pretrained(folder).architecture.unused_ids == (tiny.VOCAB + 1, tiny.VOCAB + 2)
-
-
-def test_export_replaces_an_earlier_model_and_keeps_other_files(folder):
-    model, params = jaxrlhf.load_pretrained(folder)
-    (folder / "notes.txt").write_text("mine")
-    jaxrlhf.save_pretrained(folder, model, tiny.params(model.architecture, seed=5), shard_bytes=4000)
-    assert not (folder / "model.safetensors").exists()
-    jaxrlhf.save_pretrained(folder, model, params)
-    assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
-    assert (folder / "notes.txt").read_text() == "mine"
-    chex.assert_trees_all_equal(jaxrlhf.load_pretrained(folder)[1], params)

@@ -1,6 +1,5 @@
 import chex
 import jax
-import numpy as np
 import pytest
 
 import jaxrlhf
@@ -40,9 +39,8 @@ def test_peft_and_the_merged_model_give_our_logits(kind, targets, tmp_path):
 
     source = oracle.write_checkpoint(tmp_path / "base", tiny.hf_config(kind, num_attention_heads=2))
     model, params = jaxrlhf.load_pretrained(source, mesh=tiny.one_device())
-    config, generator = tiny.config(lora={"rank": 2, "alpha": 3, "targets": targets}), np.random.default_rng(0)
-    shapes = jaxrlhf.abstract_state(model.architecture, config, tiny.one_device()).policy
-    adapters = jax.tree.map(lambda x: 0.3 * generator.standard_normal(x.shape, np.float32), shapes)
+    config = tiny.config(lora={"rank": 2, "alpha": 3, "targets": targets})
+    adapters = tiny.adapters(model.architecture, config.lora)
     adapted = jaxrlhf.adapt(params, adapters, config.lora)
     jaxrlhf.save_adapter(tmp_path / "adapter", model, adapters, config.lora)
     jaxrlhf.save_pretrained(tmp_path / "merged", model, adapted)

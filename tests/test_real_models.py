@@ -1,10 +1,13 @@
 """Real checkpoints from the hub, against transformers in float32."""
 
+import shutil
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxrlhf
+from jaxrlhf.models.lora import LoRAConfig
 from tests import oracle, tiny
 from tests.rewarding import classifier, encode
 
@@ -57,3 +60,12 @@ def test_the_sentiment_classifier_before_and_after_export(tmp_path):
         batch = tiny.transformers.AutoTokenizer.from_pretrained(source)(TEXTS, padding=True, return_tensors="pt")
         assert_allclose(ours, oracle.load(source, classifier=True)(**batch).logits, atol=1e-3)
     assert ours.argmax(-1)[1:].tolist() == [1, 0]
+
+
+def test_an_adapters_tokenizer_loads_though_only_the_bases_config_gave_its_class(tmp_path):
+    model, lora = jaxrlhf.open_pretrained("distilbert/distilgpt2"), LoRAConfig(rank=1)
+    jaxrlhf.save_adapter(tmp_path, model, tiny.adapters(model.architecture, lora), lora)
+    exported = tiny.transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert exported(TEXTS).input_ids == model.tokenizer(TEXTS).input_ids and exported.eos_token == "<|endoftext|>"
+    shutil.copy(model.source.folder / "tokenizer_config.json", tmp_path)
+    assert jaxrlhf.open_pretrained(tmp_path).tokenizer.eos_token == "<|endoftext|>"

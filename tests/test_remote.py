@@ -2,11 +2,15 @@
 
 import json
 
+import chex
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import load_file, save
 
 import jaxrlhf
+from jaxrlhf.models.lora import LoRAConfig
+from jaxrlhf.training.record import Record
 from tests import tiny
 from tests.processes import assert_same_run, finish, start, wait_for
 from tests.servers import Bucket, Hub, serve
@@ -50,7 +54,9 @@ def test_a_new_machine_resumes_a_killed_run_from_the_bucket(settings, tmp_path):
         wait_for(first, "step  7")
         first.kill()
         finish(first)
+        bucket.objects["a run/model/special_tokens_map.json"] = ("1", b"{}")
         output, status = finish(on("second"))
+        assert "a run/model/special_tokens_map.json" not in bucket.objects
         assert status == 0 and "Resuming after step" in output, output
         output, status = finish(on("third", "seed=1"))
         assert status == 2 and "holds a different run: seed" in output, output
@@ -113,3 +119,45 @@ def test_gated_missing_and_pickle_only_repositories_are_named(hub, settings, mod
     with tiny.compilations() as compiled, pytest.raises(jaxrlhf.InputError, match="is gated"):
         jaxrlhf.train(settings | {"model": "owner/model"})
     assert compiled == []
+
+
+def test_an_adapter_and_a_run_on_it_keep_the_commit_of_its_base(hub, model_folder, tmp_path):
+    commit, lora = hub.push(model_folder), LoRAConfig(rank=2)
+    base = jaxrlhf.open_pretrained("owner/model")
+    for name in ("pinned", "unpinned"):
+        jaxrlhf.save_adapter(tmp_path / name, base, tiny.adapters(base.architecture, lora), lora)
+    tiny.edit_json(tmp_path / "unpinned/adapter_config.json", revision=None)
+    record = Record()
+    fingerprint = record.open_model(str(tmp_path / "unpinned")).fingerprint()
+    assert record.commits == {"owner/model": commit}
+
+    hub.push(tiny.write_model(tmp_path / "newer", tiny.hf_config("gpt2", n_layer=1)))
+    assert record.open_model(str(tmp_path / "unpinned")).fingerprint() == fingerprint
+    assert jaxrlhf.load_pretrained(tmp_path / "pinned")[0].architecture.layers == 2
+    with pytest.raises(
+        jaxrlhf.InputError, match=r"the adapter of transformer\.h\.1\..* has no place in the base model"
+    ):
+        jaxrlhf.load_pretrained(tmp_path / "unpinned")
+
+
+def test_an_adapter_on_the_hub_goes_on_the_base_that_it_names(hub, model_folder, tmp_path):
+    base, lora = jaxrlhf.open_pretrained(model_folder), LoRAConfig(rank=2)
+    jaxrlhf.save_adapter(tmp_path / "adapter", base, tiny.adapters(base.architecture, lora), lora)
+    hub.push(tmp_path / "adapter")
+    chex.assert_trees_all_equal(*(jaxrlhf.load_pretrained(name)[1] for name in ("owner/model", tmp_path / "adapter")))
+
+
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_head_beside_a_tie_flag_is_seen_before_the_download(hub, model_folder, change):
+    tensors = load_file(model_folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["transformer.wte.weight"] + change
+    extra = {
+        "model.safetensors": save(tensors),
+        "model.safetensors.index.json": b'{"weight_map": {"lm_head.weight": "old.safetensors"}}',
+        "additional_chat_templates/tool_use.jinja": b"tools",
+    }
+    hub.push(model_folder, **extra)
+    model = jaxrlhf.open_pretrained("owner/model")
+    assert model.architecture.tied == (change == 0) and "model.safetensors" not in hub.downloaded
+    assert model.tokenizer.chat_template == {"default": tiny.TEMPLATE, "tool_use": "tools"}
+    assert ("unembed" in model.load_params()) == (change == 1)

@@ -1,14 +1,17 @@
 """Small checkpoints that transformers wrote: the same logits, with the cache and after export too."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
+from safetensors.numpy import load_file, save_file
 
 import jaxrlhf
+from jaxrlhf.io.adapters import export_bytes
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.oracle
@@ -98,21 +101,71 @@ def test_a_config_of_transformers_4_gives_the_same_architecture(name, tmp_path):
     assert jaxrlhf.open_pretrained(tmp_path).architecture == expected
 
 
-def test_the_text_part_of_a_multimodal_gemma_loads_and_exports_as_a_text_model(tmp_path):
-    vision = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "image_size": 32,
-    }
-    text = tiny.hf_config("gemma3_text", **MODELS["gemma3"][1])
-    config = tiny.transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    source = oracle.write_checkpoint(tmp_path / "source", config)
+def test_a_multimodal_gemma_is_exported_whole_even_if_its_folder_has_gone(tmp_path):
+    source = oracle.write_checkpoint(tmp_path / "source", tiny.multimodal_config(**MODELS["gemma3"][1]), "bfloat16")
+    (source / "preprocessor_config.json").write_text('{"image_seq_length": 4}')
+    model, params = jaxrlhf.load_pretrained(source, mesh=tiny.one_device())
+    before, stored = oracle.load(source), load_file(source / "model.safetensors")
+    oracle.assert_same_logits(before, model.architecture, params, ROWS, 1e-4)
+    expected_bytes = export_bytes(model, None)
+    shutil.rmtree(source)
+
+    changed, export = tiny.params(model.architecture), tmp_path / "export"
+    jaxrlhf.save_pretrained(export, model, changed, shard_bytes=4000)
+    after = oracle.load(export)
+    oracle.assert_same_logits(after, model.architecture, changed, ROWS, 1e-4)
+    index = tiny.read_json(export / "model.safetensors.index.json")
+    assert index["weight_map"].keys() == stored.keys() and index["metadata"]["total_size"] <= expected_bytes
+    for name, weight in before.named_parameters():
+        assert oracle.torch.equal(after.get_parameter(name), weight) == ("language_model" not in name), name
+    assert tiny.read_json(export / "preprocessor_config.json") == {"image_seq_length": 4}
+
+
+@pytest.mark.parametrize("stored", ["a head of its own", "the head alone", "a value head"])
+def test_the_heads_of_a_tied_checkpoint_are_read_as_transformers_reads_them(stored, tmp_path):
+    source = oracle.write_checkpoint(tmp_path / "source", tiny.hf_config("gpt2"))
+    tensors = load_file(source / "model.safetensors")
+    if stored == "a head of its own":
+        tensors["lm_head.weight"] = tensors["transformer.wte.weight"][::-1].copy()
+    elif stored == "the head alone":
+        tensors["lm_head.weight"] = tensors.pop("transformer.wte.weight")
+    else:
+        tensors |= {
+            "v_head.summary.weight": np.ones((1, 16), np.float32),
+            "v_head.summary.bias": np.ones(1, np.float32),
+        }
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
     model, params = jaxrlhf.load_pretrained(source, mesh=tiny.one_device())
     jaxrlhf.save_pretrained(tmp_path / "export", model, params)
     for folder in (source, tmp_path / "export"):
         oracle.assert_same_logits(oracle.load(folder), model.architecture, params, ROWS, 1e-4)
+    assert tiny.read_json(tmp_path / "export/config.json")["tie_word_embeddings"] == (stored != "a head of its own")
+
+
+def test_a_single_file_comes_before_an_old_index_and_a_file_that_the_config_names_before_both(tmp_path):
+    oracle.write_checkpoint(tmp_path, tiny.hf_config("gpt2"), max_shard_size="3KB")
+    model, seen = jaxrlhf.open_pretrained(tmp_path), []
+    for seed, name in enumerate(["model.safetensors", "chosen.safetensors"]):
+        jaxrlhf.save_pretrained(tmp_path / "new", model, tiny.params(model.architecture, seed))
+        (tmp_path / "new/model.safetensors").rename(tmp_path / name)
+        if name == "chosen.safetensors":
+            tiny.edit_json(tmp_path / "config.json", transformers_weights=name)
+        model, params = jaxrlhf.load_pretrained(tmp_path, mesh=tiny.one_device())
+        oracle.assert_same_logits(oracle.load(tmp_path), model.architecture, params, ROWS, 1e-4)
+        seen.append(oracle.logits(oracle.load(tmp_path), [5, 6]))
+    assert abs(seen[0] - seen[1]).max() > 0.1
+    jaxrlhf.save_pretrained(tmp_path / "new", model, params)
+    oracle.assert_same_logits(oracle.load(tmp_path / "new"), model.architecture, params, ROWS, 1e-4)
+
+
+def test_a_score_head_gives_the_number_of_labels_that_the_config_lacks(tmp_path):
+    source = oracle.write_checkpoint(tmp_path / "source", tiny.hf_config("gpt2", ["score"]))
+    expected = oracle.logits(oracle.load(source, classifier=True), [5, 6])
+    config = tiny.read_json(source / "config.json")
+    del config["id2label"], config["label2id"]
+    (source / "config.json").write_text(json.dumps(config))
+    jaxrlhf.save_pretrained(tmp_path / "export", *jaxrlhf.load_pretrained(source))
+    assert_allclose(oracle.logits(oracle.load(tmp_path / "export", classifier=True), [5, 6]), expected)
 
 
 def test_export_preserves_the_template_its_arguments_and_the_stop_ids(model_folder, tmp_path):

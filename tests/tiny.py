@@ -15,6 +15,7 @@ from jaxrlhf import Architecture, PPOConfig, Sequences
 from jaxrlhf.io.pretrained import open_pretrained
 from jaxrlhf.models.architecture import LayerKind, Rope
 from jaxrlhf.models.heads import param_shapes
+from jaxrlhf.models.lora import init_adapters
 
 ROOT = Path(__file__).parents[1]
 PAD, BOS, EOS = 0, 1, 2
@@ -95,14 +96,36 @@ _SHAPES = {
 }
 
 
+def hf_fields(kind):
+    return {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS} | _SHAPES.get(
+        kind, _DECODER
+    )
+
+
 def hf_config(kind, labels=None, **fields):
-    special = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
-    config = transformers.AutoConfig.for_model(kind, **special | _SHAPES.get(kind, _DECODER) | fields)
+    config = transformers.AutoConfig.for_model(kind, **hf_fields(kind) | fields)
     if labels:
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: index for index, label in enumerate(labels)}
         config.architectures = [type(config).__name__.replace("Config", "ForSequenceClassification")]
     return config
+
+
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+
+
+def multimodal_config(**text_fields):
+    text = hf_config("gemma3_text", **{"head_dim": 8} | text_fields)
+    return transformers.Gemma3Config(text_config=text, vision_config=VISION, mm_tokens_per_image=4)
+
+
+def adapters(architecture, lora, seed=0):
+    """LoRA's trained weights as if after training, with a classifier's head."""
+    shapes = jax.eval_shape(lambda base: init_adapters(base, lora, jax.random.key(0)), param_shapes(architecture))
+    if architecture.labels:
+        shapes["score"] = param_shapes(architecture)["score"]
+    generator = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: 0.3 * generator.standard_normal(x.shape, np.float32), shapes)
 
 
 def write_model(folder, config, **tokenizer_options):
@@ -115,6 +138,10 @@ def write_model(folder, config, **tokenizer_options):
 
 def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def read_json(path):
+    return json.loads(path.read_text())
 
 
 def write_jsonl(path, rows):

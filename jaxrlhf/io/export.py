@@ -1,24 +1,25 @@
-"""Writing a Hugging Face folder."""
+"""Writing a whole model as a Hugging Face folder."""
 
-import contextlib
-import copy
-import json
 import math
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
-from etils import epath
 from jaxtyping import PyTree
 
 from jaxrlhf import hosts
-from jaxrlhf.io.claim import key_value_store
-from jaxrlhf.io.hub import WEIGHTS, WEIGHTS_INDEX
+from jaxrlhf.errors import InputError
+from jaxrlhf.io.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX
+from jaxrlhf.io.model_config import exported_config
+from jaxrlhf.io.model_files import GENERATION_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES, Files, to_json
 from jaxrlhf.io.pretrained import Pretrained
+from jaxrlhf.io.staging import staged, write_arrays, write_files
 from jaxrlhf.io.tensors import Tensor, flatten, stored_tensors
+
+ADAPTER_FILES = (ADAPTER_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
+"""What an adapter's folder holds beside its config."""
+_MODEL_FILES = (ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX, "model-*-of-*.safetensors", *ADAPTER_FILES)
+"""Any of these that an earlier model left would be read as part of the new one."""
 
 
 def save_pretrained(folder: str | Path, pretrained: Pretrained, params: PyTree, *, shard_bytes: int = 2**31) -> None:
@@ -26,53 +27,62 @@ def save_pretrained(folder: str | Path, pretrained: Pretrained, params: PyTree, 
 
     Weights are stored in float32, since bfloat16 would round most of a fine-tuning away. A device holds one whole
     tensor at a time, and the host one file of about `shard_bytes`. Adapters that `adapt` put beside the weights are
-    merged. All hosts must call this; the first one writes.
+    merged. Any model that the folder held is replaced. All hosts must call this; the first one writes.
     """
-    weights, tensors = flatten(params), stored_tensors(pretrained.family, pretrained.architecture)
+    weights = flatten(params)
+    tensors = stored_tensors(pretrained.family, pretrained.architecture)
+    _check_whole(tensors, weights)
     shards = _group(tensors, shard_bytes)
     names = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
-    files = dict(zip(names if len(shards) > 1 else [WEIGHTS], shards, strict=True))
-    with staged(folder, "config.json") as staging:
-        for name, shard in files.items():
-            _write_shard(staging and staging / name, shard, weights)
-        if staging is None:
-            return
-        if len(shards) > 1:
-            places = {tensor.name: name for name, shard in files.items() for tensor in shard}
-            write_json(staging / WEIGHTS_INDEX, {"metadata": {"total_size": _bytes(tensors)}, "weight_map": places})
-        save_tokenizer(staging, pretrained)
-        config = copy.deepcopy(pretrained.hf_config)
-        config.dtype = "float32"
-        if pretrained.source.commit:
-            config.update(
-                {"base_model_name_or_path": pretrained.source.name, "base_model_revision": pretrained.source.commit}
-            )
-        config.to_json_file(staging / "config.json")
+    if len(shards) == 1:
+        names = [WEIGHTS]
+    places: dict[str, str] = {}
+    total_bytes = 0
+    with staged(folder, CONFIG, _MODEL_FILES) as staging:
+        for name, shard in zip(names, shards, strict=True):
+            arrays = _gather(shard, weights, pretrained)
+            if staging:
+                if name == names[-1]:
+                    arrays |= pretrained.weights.untouched()
+                write_arrays(staging / name, arrays)
+                places |= dict.fromkeys(arrays, name)
+                total_bytes += sum(array.nbytes for array in arrays.values())
+            del arrays  # Or the host would hold two files while it gathers the next.
+        if staging:
+            files = text_files(pretrained, with_config=True) | {CONFIG: _config(pretrained)}
+            if len(shards) > 1:
+                files[WEIGHTS_INDEX] = to_json({"metadata": {"total_size": total_bytes}, "weight_map": places})
+            write_files(staging, files)
 
 
-def write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2))
-
-
-def save_tokenizer(folder: Path, pretrained: Pretrained) -> None:
-    """With its chat template, and for a language model the ids that end a response."""
-    pretrained.tokenizer.save_pretrained(folder)
+def text_files(pretrained: Pretrained, *, with_config: bool) -> Files:
+    """The tokenizer with its chat template, and for a language model the ids that end a response."""
+    files = pretrained.files.exported_tokenizer(pretrained.tokenizer, with_config=with_config)
     if not pretrained.architecture.labels:
-        generation = pretrained.source.read_json("generation_config.json")
-        generation.pop("_from_model_config", None)  # Or transformers would take the ids in config.json instead.
-        generation["eos_token_id"] = list(pretrained.architecture.stop_ids) or None
-        write_json(folder / "generation_config.json", generation)
+        files |= pretrained.files.exported_generation_config(pretrained.architecture.stop_ids)
+    return files
 
 
-def save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    try:
-        safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from error
+def _config(pretrained: Pretrained) -> bytes:
+    config = exported_config(pretrained.files.config, pretrained.files.config_changes)
+    if pretrained.source.commit:
+        config |= {"base_model_name_or_path": pretrained.source.name, "base_model_revision": pretrained.source.commit}
+    return to_json(config)
 
 
-def _write_shard(path: Path | None, tensors: Sequence[Tensor], weights: dict[str, PyTree]) -> None:
-    """Hosts with no `path` only help to gather the weights."""
+def _check_whole(tensors: Sequence[Tensor], weights: dict[str, PyTree]) -> None:
+    missing = [path for tensor in tensors for path in tensor.paths if path not in weights]
+    if missing and any(path.endswith("/lora_a") for path in weights):
+        raise InputError(
+            "these weights are LoRA adapters alone: pass adapt(state.reference, state.policy, config.lora) to save the "
+            "merged model, or call save_adapter"
+        )
+    if missing:
+        raise InputError(f"these weights are not this model's: they lack {missing[0]}")
+
+
+def _gather(tensors: Sequence[Tensor], weights: dict[str, PyTree], pretrained: Pretrained) -> dict[str, np.ndarray]:
+    """One file's tensors by their stored names, on the host. Every host takes part."""
 
     def on_host(name: str) -> np.ndarray:
         pair = [weights.get(f"{name.removesuffix('/kernel')}/lora_{x}") for x in "ab"]
@@ -80,46 +90,14 @@ def _write_shard(path: Path | None, tensors: Sequence[Tensor], weights: dict[str
         return weight.astype(np.float32, copy=False) if first is None else weight + first.astype(np.float32) @ second
 
     hosts.gather()  # If the last file could not be written, the other hosts must learn it now.
-    arrays = {tensor.name: tensor.join([on_host(name) for name in tensor.paths]) for tensor in tensors}
-    if path:
-        save_arrays(path, arrays)
-
-
-@contextlib.contextmanager
-def staged(folder: str | Path, manifest: str) -> Iterator[Path | None]:
-    """Gives the first host a local folder to fill, whose files then replace the model in `folder`.
-
-    The old model stays until all of the new one is written. The `manifest`, without which nothing loads, leaves first
-    and arrives last, so that a crash cannot leave a mixture that loads.
-    """
-    with hosts.together():
-        if not hosts.is_first():
-            yield None
-            return
-        remote, target = "://" in str(folder), epath.Path(folder)
-        staging = Path(tempfile.mkdtemp()) if remote else Path(folder, ".unfinished")
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
-        try:
-            yield staging
-            for pattern in (manifest, WEIGHTS, WEIGHTS_INDEX, "model-*-of-*.safetensors"):
-                for stale in list(target.glob(pattern)):
-                    stale.unlink()
-            for path in sorted(staging.iterdir(), key=lambda path: path.name == manifest):
-                _place(path, str(folder), remote)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def _place(path: Path, folder: str, remote: bool) -> None:
-    if path.is_dir():  # Named chat templates.
-        for inner in list(path.iterdir()):
-            _place(inner, f"{folder}/{path.name}", remote)
-    elif remote:
-        key_value_store(folder).write(path.name, path.read_bytes()).result()
-    else:
-        Path(folder).mkdir(exist_ok=True)
-        path.replace(Path(folder, path.name))
+    new_rows = pretrained.hf_config.vocab_size - pretrained.architecture.vocab_size
+    arrays = {}
+    for tensor in tensors:
+        array = tensor.join([on_host(name) for name in tensor.paths])
+        if new_rows > 0 and tensor.paths == ("trunk/tokens/embedding",):  # A reward model's new padding token.
+            array = np.pad(array, [(0, new_rows), (0, 0)])
+        arrays[pretrained.family.stored_name(tensor.name)] = array
+    return arrays
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:

@@ -38,6 +38,32 @@ class Family:
     """A pattern of the stored tensors that are not this model's weights."""
     renamed: tuple[tuple[str, str], ...] = ()
     """Other beginnings that checkpoints give the tensor names, and the usual ones."""
+    untouched: tuple[str, ...] = ()
+    """The beginnings of the tensors that text never passes through. An export holds them as they came."""
+    nested_in: str | None = None
+    """In a multimodal model, the module that is the language model."""
+
+    def bare_name(self, name: str) -> str:
+        """The one name for a tensor or module that checkpoints spell in several ways. It lacks the trunk's prefix."""
+        for other, usual in self.renamed:
+            if name.startswith(other):
+                name = usual + name.removeprefix(other)
+        name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        return name.removeprefix(self.prefix)
+
+    def stored_name(self, name: str) -> str:
+        """What a checkpoint of the whole model calls a tensor of its language model."""
+        is_nested = self.nested_in and not name.startswith(f"{self.heads['score']}.")
+        return f"{self.nested_in}.{name}" if is_nested else name
+
+    def loaded_name(self, name: str) -> str:
+        """What transformers calls that tensor once the whole model is loaded, which is the name that PEFT goes by."""
+        is_nested = self.nested_in and name.startswith(self.prefix)
+        return f"{self.prefix}{self.nested_in}.{name.removeprefix(self.prefix)}" if is_nested else name
+
+    def bare_weight(self, module: str) -> str:
+        """The bare name of the weight of "tokens", "unembed" or "score". If it lacks that module, of no tensor."""
+        return f"{self.trunk.get(module) or self.heads.get(module, '')}.weight"
 
 
 def _shape(config: HFConfig) -> Fields:
@@ -187,8 +213,18 @@ GEMMA3 = dataclasses.replace(
     GEMMA2,
     fields=lambda config: _gemma(config) | {"query_key_norm": True},
     only={**GEMMA2.only, "attn_logit_softcapping": None},
-    unused=r"(vision_tower|multi_modal_projector)\..*",
-    renamed=(("language_model.model.", "model."), ("model.language_model.", "model."), ("language_model.", "")),
+    unused=rf"{LLAMA.unused}|(vision_tower|multi_modal_projector)\..*",
+    renamed=(
+        ("language_model.model.", "model."),
+        ("model.language_model.", "model."),
+        ("language_model.", ""),
+        ("model.model.", "model."),
+        ("model.vision_tower.", "vision_tower."),
+        ("vision_tower.vision_model.", "vision_tower."),
+    ),
+)
+GEMMA3_MULTIMODAL = dataclasses.replace(
+    GEMMA3, untouched=("vision_tower.", "multi_modal_projector."), nested_in="language_model"
 )
 
 GPT_NEOX = Family(
@@ -211,6 +247,7 @@ GPT_NEOX = Family(
     },
     heads={"unembed": "embed_out", "score": "score"},
     fused_by_head=True,
+    renamed=(("lm_head.", "embed_out."),),
 )
 
 BERT = Family(
@@ -235,13 +272,14 @@ BERT = Family(
         "mlp_norm": "output.LayerNorm",
     },
     heads={"pooler": "bert.pooler.dense", "score": "classifier"},
+    unused=r".*\.position_ids|cls\..*",
 )
 ROBERTA = dataclasses.replace(
     BERT,
     fields=_roberta,
     prefix="roberta.",
     heads={"pooler": "classifier.dense", "score": "classifier.out_proj"},
-    unused=r".*\.position_ids|pooler\..*",
+    unused=r".*\.position_ids|(pooler|lm_head)\..*",
 )
 
 DISTILBERT = Family(
@@ -273,6 +311,7 @@ DISTILBERT = Family(
         "mlp_norm": "output_layer_norm",
     },
     heads={"pooler": "pre_classifier", "score": "classifier"},
+    unused=r".*\.position_ids|vocab_(transform|layer_norm|projector)\..*",
 )
 
 FAMILIES = {
@@ -284,7 +323,7 @@ FAMILIES = {
     "qwen2": QWEN2,
     "qwen3": QWEN3,
     "gemma2": GEMMA2,
-    "gemma3": GEMMA3,
+    "gemma3": GEMMA3_MULTIMODAL,
     "gemma3_text": GEMMA3,
     "bert": BERT,
     "roberta": ROBERTA,
@@ -314,6 +353,10 @@ def family_of(config: HFConfig) -> Family:
     return FAMILIES[kind]
 
 
+def describes_classifier(config: HFConfig) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))
+
+
 def architecture_of(config: HFConfig) -> Architecture:
     """The shape that `config` describes. What would compute something else than transformers does is refused."""
     family = family_of(config)
@@ -321,7 +364,7 @@ def architecture_of(config: HFConfig) -> Architecture:
     for field, value in {**family.only, "is_causal": True}.items():
         if flat.get(field) not in (value, None):
             raise InputError(f"{field} = {flat[field]!r} in config.json is not supported")
-    is_classifier = any(kind.endswith("ForSequenceClassification") for kind in config.get("architectures") or ())
+    is_classifier = describes_classifier(config)
     architecture = Architecture(
         vocab_size=config["vocab_size"],
         tied=config.get("tie_word_embeddings", False),

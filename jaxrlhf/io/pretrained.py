@@ -1,10 +1,8 @@
 """Loading a Hugging Face model, without PyTorch, pickles or remote code."""
 
-import contextlib
-import copy
 import dataclasses
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +15,13 @@ from jaxtyping import DTypeLike, PyTree
 from jaxrlhf.errors import InputError, first_line
 from jaxrlhf.io.disk import require_space
 from jaxrlhf.io.families import Family, architecture_of, check_sizes, family_of
-from jaxrlhf.io.hub import Source, locate
+from jaxrlhf.io.hub import ADAPTER_CONFIG, CONFIG, Source, about, locate
+from jaxrlhf.io.model_config import changes_from_weights, classifier_changes, reward_padding, text_config
+from jaxrlhf.io.model_files import GENERATION_CONFIG, TOKENIZER_CONFIG, ModelFiles, has_tokenizer
+from jaxrlhf.io.stored_adapter import StoredAdapter, locate_base
 from jaxrlhf.io.templates import default_stop_ids, encode_prompts, set_template
-from jaxrlhf.io.tensors import check_tensors, read_params
 from jaxrlhf.io.text import Codec, Prompt
+from jaxrlhf.io.weights import StoredWeights
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import param_count
 from jaxrlhf.models.layout import Sequences
@@ -34,9 +35,13 @@ class Pretrained:
     architecture: Architecture
     codec: Codec = dataclasses.field(repr=False)
     hf_config: Any = dataclasses.field(repr=False)
+    """Of the language model alone, if the checkpoint is multimodal."""
     family: Family = dataclasses.field(repr=False)
     source: Source
+    """The folder or hub model that was asked for. If it is an adapter, `weights.base` is the model under it."""
     tokenizer_source: Source = dataclasses.field(repr=False)
+    weights: StoredWeights = dataclasses.field(repr=False)
+    files: ModelFiles = dataclasses.field(repr=False)
 
     @property
     def tokenizer(self) -> Any:
@@ -63,20 +68,15 @@ class Pretrained:
         return param_count(self.architecture) * jnp.dtype(self.hf_config.to_dict()["dtype"] or "float32").itemsize
 
     def fingerprint(self) -> str:
-        own = self.source.fingerprint()
-        return (
-            own if self.tokenizer_source is self.source else f"{own} {self.tokenizer_source.fingerprint(weights=False)}"
-        )
-
-    def checked_files(self) -> list[Path]:
-        """The weights' files, downloaded if need be."""
-        files = self.source.weight_files()
-        with _about(self.source):
-            check_tensors(files, self.family, self.architecture)
-        return files
+        """Changes whenever the weights, an adapter, the config or the tokenizer does."""
+        own = self.weights.fingerprint()
+        if self.tokenizer_source is self.source or self.tokenizer_source is self.weights.base:
+            return own
+        return f"{own} {self.tokenizer_source.fingerprint()}"
 
     def load_params(self, mesh: Mesh | None = None, dtype: DTypeLike = "float32") -> PyTree:
-        return read_params(self.checked_files(), self.family, self.architecture, mesh or make_mesh(), dtype)
+        """The weights, sharded over `mesh`, with any adapter merged into them."""
+        return self.weights.load(self.architecture, mesh or make_mesh(), dtype)
 
 
 def load_pretrained(
@@ -84,7 +84,7 @@ def load_pretrained(
 ) -> tuple[Pretrained, PyTree]:
     """A language model or sequence classifier from a folder or hub id, and its weights, sharded over `mesh`.
 
-    `options` are those of `open_pretrained`.
+    A PEFT adapter gives its base model with the adapter merged in. `options` are those of `open_pretrained`.
     """
     pretrained = open_pretrained(name, **options)
     return pretrained, pretrained.load_params(mesh, dtype)
@@ -92,10 +92,10 @@ def load_pretrained(
 
 def fetch_weights(models: Sequence[Pretrained]) -> None:
     """Fails now if any weights may not be read, would not fit the hub's cache, or do not match their config."""
-    needed = sum(source.bytes_to_download() for source in {model.source for model in models})
+    needed = sum(source.bytes_to_download() for source in {model.weights.base for model in models})
     require_space(huggingface_hub.constants.HF_HUB_CACHE, needed, "the models' weights")
     for model in models:
-        model.checked_files()
+        model.weights.check(model.architecture)
 
 
 def open_pretrained(
@@ -108,29 +108,37 @@ def open_pretrained(
     stop_ids: Sequence[int] | None = None,
     date: datetime.datetime | None = None,
     fused_attention: bool = True,
+    find_base: Callable[[str, str | None], Source] = locate,
 ) -> Pretrained:
-    """Reads and checks the config and the tokenizer, and touches no weights. The options are the run's settings."""
+    """Reads and checks the config, the tokenizer and any adapter, and loads none of the model's own weights.
+
+    The options are the run's settings. `find_base` locates an adapter's base model from its name and revision.
+    """
     source = locate(name, revision)
-    tokenizer_source = locate(tokenizer) if tokenizer else source
-    stated = [source.read_json(file) for file in ("generation_config.json", "config.json")]
-    if not stated[1]:
-        raise InputError(f"{source.name} has no config.json, so it is not a whole Hugging Face model")
-    with _about(source):
-        check_sizes(stated[1])
-        family = family_of(stated[1])
-        hf_config = _text_part(_from_pretrained(transformers.AutoConfig, source, "config"))
+    is_adapter = source.has(ADAPTER_CONFIG)
+    base = locate_base(source, find_base) if is_adapter else source
+    stated = _read_config(base)
+    with about(base):
+        check_sizes(stated)
+        family = family_of(stated)
+        whole_config = _from_pretrained(transformers.AutoConfig, base, "config")
+    adapter = StoredAdapter(source, family) if is_adapter else None
+    weights = StoredWeights(base, family, adapter, is_tied=bool(getattr(whole_config, "tie_word_embeddings", False)))
+    with about(source):
+        changes = changes_from_weights(stated, whole_config, weights)
+        hf_config = text_config(whole_config, changes)
         try:
             architecture = architecture_of(hf_config.to_dict())
         except (ArithmeticError, AttributeError, KeyError, TypeError) as error:
             raise InputError(f"config.json does not describe a model: {first_line(error)}") from error
-        stated_stop_ids = _stated_stop_ids(stated)
-    with _about(tokenizer_source):
-        codec = Codec(
-            _from_pretrained(transformers.AutoTokenizer, tokenizer_source, "tokenizer"), date or datetime.datetime.now()
-        )
+        stated_stop_ids = _stated_stop_ids([*(x.read_json(GENERATION_CONFIG) for x in (source, base)), stated])
+    tokenizer_source = locate(tokenizer or (source if has_tokenizer(source) else base))
+    with about(tokenizer_source):
+        codec = Codec(_load_tokenizer(tokenizer_source, whole_config), date or datetime.datetime.now())
         known = set(codec.tokenizer.get_vocab().values())
         if known <= set(codec.tokenizer.all_special_ids):  # What transformers builds when it finds no files.
             raise InputError("it has no tokenizer files")
+        files = ModelFiles.read(source, base, tokenizer_source, codec.tokenizer, changes)
         set_template(codec.tokenizer, chat_template, chat_template_arguments or {})
     architecture = dataclasses.replace(
         architecture,
@@ -140,32 +148,30 @@ def open_pretrained(
     )
     if unknown := [token for token in stop_ids or () if token not in known or token >= architecture.vocab_size]:
         raise InputError(f"stop_ids: {source.name} has no token {unknown[0]}")
-    return Pretrained(architecture, codec, hf_config, family, source, tokenizer_source)
+    return Pretrained(architecture, codec, hf_config, family, source, tokenizer_source, weights, files)
 
 
-@contextlib.contextmanager
-def _about(source: Source) -> Iterator[None]:
+def _read_config(source: Source) -> dict[str, Any]:
+    if config := source.read_json(CONFIG):
+        return config
+    message = f"{source.name} has no config.json, so it is not a whole Hugging Face model"
+    inner = sorted(path.parent for file in (CONFIG, ADAPTER_CONFIG) for path in source.folder.glob(f"*/{file}"))
+    raise InputError(f"{message}; did you mean {inner[0]}?" if inner else message)
+
+
+def _load_tokenizer(source: Source, model_config: Any) -> Any:
+    """Files that name no tokenizer class, and have no config.json beside them, get the class of the model."""
+    names_class = source.has(CONFIG) or "tokenizer_class" in source.read_json(TOKENIZER_CONFIG)
+    return _from_pretrained(
+        transformers.AutoTokenizer, source, "tokenizer", **{} if names_class else {"config": model_config}
+    )
+
+
+def _from_pretrained(loader: Any, source: Source, what: str, **options: Any) -> Any:
     try:
-        yield
-    except InputError as error:
-        raise InputError(f"{source.name}: {error}") from error
-
-
-def _from_pretrained(loader: Any, source: Source, what: str) -> Any:
-    try:
-        return loader.from_pretrained(source.folder, trust_remote_code=False)
+        return loader.from_pretrained(source.folder, trust_remote_code=False, **options)
     except Exception as error:  # tokenizers raises bare Exceptions.
         raise InputError(f"its {what} does not load: {first_line(error)}") from error
-
-
-def _text_part(config: Any) -> Any:
-    """Of a multimodal Gemma 3, the language model as a model of its own."""
-    if config.model_type != "gemma3":
-        return config
-    text, is_classifier = config.text_config, "Classification" in str(config.architectures)
-    text.architectures = ["Gemma3TextForSequenceClassification" if is_classifier else "Gemma3ForCausalLM"]
-    text.id2label, text.label2id, text.dtype = config.id2label, config.label2id, config.dtype
-    return text
 
 
 def _stated_stop_ids(files: Sequence[dict[str, Any]]) -> list[int] | None:
@@ -180,14 +186,20 @@ def _stated_stop_ids(files: Sequence[dict[str, Any]]) -> list[int] | None:
 
 
 def as_reward_model(base: Pretrained) -> Pretrained:
-    """A language model with a score head of one output in place of its own; a reward model stays as it is."""
-    if len(base.architecture.labels) > 1:
-        raise InputError(f"{base.source.name} has {len(base.architecture.labels)} outputs, and a reward model has one")
-    if base.architecture.labels:
-        return base
-    config = copy.deepcopy(base.hf_config)
-    config.id2label, config.label2id = {0: "score"}, {"score": 0}
-    config.architectures = [type(config).__name__.replace("Config", "ForSequenceClassification")]
+    """A language model with a score head of one output in place of its own; a reward model keeps its head.
+
+    Either gets a padding token if it has none, without which transformers could not score a batch with the export.
+    """
+    labels = base.architecture.labels
+    if len(labels) > 1:
+        raise InputError(f"{base.source.name} has {len(labels)} outputs, and a reward model has one")
+    pad_token, changes = reward_padding(base.hf_config, base.tokenizer)
+    if not labels:
+        labels = ("score",)
+        changes |= classifier_changes(base.files.config["model_type"], labels)
     return dataclasses.replace(
-        base, architecture=dataclasses.replace(base.architecture, labels=("score",)), hf_config=config
+        base,
+        architecture=dataclasses.replace(base.architecture, labels=labels),
+        hf_config=text_config(base.hf_config, changes),
+        files=dataclasses.replace(base.files, config_changes=base.files.config_changes | changes, pad_token=pad_token),
     )

@@ -20,7 +20,7 @@ from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.evaluation import Answers
 from jaxrlhf.training.migration import with_defaults
 from jaxrlhf.training.reading import ConfigSource, read_config
-from jaxrlhf.training.record import Record, read_record
+from jaxrlhf.training.record import Record, read_record, trained_model
 from jaxrlhf.training.setup import Setup
 
 _SIDES = ("model", "baseline")
@@ -33,7 +33,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Compares `model`, by default the run's result, with `baseline`, by default the model that it started from.
 
-    Both answer the config's held-out prompts with its `eval.sampling`, and its `rewards` score them.
+    Each may be a model, an adapter or a run's folder. Both answer the config's held-out prompts with its
+    `eval.sampling`, and its `rewards` score them.
     """
     prepare_process()
     hosts.connect()
@@ -41,14 +42,14 @@ def evaluate(
     if not config.eval.data and not config.eval.holdout:
         raise InputError("there are no held-out prompts: set eval.data.path, or eval.holdout as in the run")
     with hosts.together():
-        record = (
-            read_record(config.output_dir) if (Path(config.output_dir) / "run.json").exists() else None
-        ) or Record()
+        is_run = (Path(config.output_dir) / "run.json").exists()
+        record = (read_record(config.output_dir) if is_run else None) or Record()
         config = with_defaults(config, record.defaults).resolved()
+        result = config.output_dir if is_run else f"{config.output_dir}/model"
         own = {"revision": None, "tokenizer": None}
         names = [
-            {"model": str(model or f"{config.output_dir}/model"), **own},
-            {"model": str(baseline), **own} if baseline else {},
+            {"model": trained_model(model or result), **own},
+            {"model": trained_model(baseline), **own} if baseline else {},
         ]
         # Weights are loaded whole, merged or not; a critic and pretraining text have no part here.
         plain = {"lora": None, "pretraining": None, "critic": config.critic.model_copy(update={"model": None})}

@@ -2,16 +2,18 @@
 
 import datetime
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pydantic
 from etils import epath
 from flax import traverse_util
+from ruamel.yaml import YAML, YAMLError
 
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.claim import key_value_store
-from jaxrlhf.io.hub import Source, locate
+from jaxrlhf.io.hub import ADAPTER_CONFIG, CONFIG, Source, locate
 from jaxrlhf.io.pretrained import Pretrained, open_pretrained
 from jaxrlhf.training.migration import migrate_identity
 
@@ -38,9 +40,17 @@ class Record(pydantic.BaseModel):
     def open_model(
         self, name: str, revision: str | None = None, tokenizer: str | None = None, **options: Any
     ) -> Pretrained:
-        """At the commit and date on record; a model that is new to the record is put on it."""
-        source = self._locate(name, revision)
-        return open_pretrained(source, tokenizer=tokenizer and self._locate(tokenizer, None), date=self.date, **options)
+        """At the commit and date on record; a model that is new to the record is put on it.
+
+        That holds for the base model of an adapter too.
+        """
+        return open_pretrained(
+            self._locate(name, revision),
+            tokenizer=tokenizer and self._locate(tokenizer, None),
+            date=self.date,
+            find_base=self._locate,
+            **options,
+        )
 
     def _locate(self, name: str, revision: str | None) -> Source:
         key = f"{name}@{revision}" if revision else name
@@ -108,3 +118,27 @@ def read_record(folder: str) -> Record | None:
 
 def write_record(folder: str, record: Record) -> None:
     key_value_store(folder).write(FILE, record.model_dump_json(indent=2)).result()
+
+
+def trained_model(name: str | Path) -> str:
+    """What to open for `name`: the result in a run's folder or in its `best/`, or else `name` itself.
+
+    The result is `model/`, or `adapter/` if the run does not merge. Such a run may still hold an older `model/`.
+    """
+    folder = Path(name)
+    run = folder.parent if folder.name.startswith("best") and not (folder / FILE).exists() else folder
+    if not (run / FILE).exists():
+        return str(name)
+    results = [folder / "model" / CONFIG, folder / "adapter" / ADAPTER_CONFIG]
+    for manifest in results if _merges(run) else reversed(results):
+        if manifest.exists():
+            return str(manifest.parent)
+    raise InputError(f"{name} holds no trained model yet; run its command again to finish it")
+
+
+def _merges(run: Path) -> bool:
+    """Whether the run exported a whole model when it last ran, by the config.yaml that it left."""
+    try:
+        return YAML(typ="safe", pure=True).load(run / "config.yaml")["lora"]["merge"]
+    except OSError, KeyError, TypeError, YAMLError:
+        return True

@@ -48,10 +48,15 @@ COLUMNS = (
 )
 
 
+def _speed(result: dict) -> float:
+    return result.get("tokens_per_second") or 1 / result["step"]
+
+
 def table_row(workload: str, library: str, result: dict, peer: dict | None) -> str:
+    rate = result.get("tokens_per_second")
     cells = [
-        f"{result['step']:.2f} s",
-        f"{peer['step'] / result['step']:.2f}x" if peer else "",
+        f"{result['step']:.2f} s" + (f" ({rate:,.0f} tokens/s)" if rate else ""),
+        f"{_speed(result) / _speed(peer):.2f}x" if peer else "",
         f"{result['speed/peak_share']:.0%}" if "speed/peak_share" in result else "",
         f"{result['peak_gb']:.1f} GB" + (f" ({result['peak_gb'] / peer['peak_gb']:.2f}x)" if peer else ""),
         f"{result['first_step']:.0f} s",
@@ -76,6 +81,7 @@ def compare(name: str, options: argparse.Namespace, python: Path | str | None) -
     with tempfile.TemporaryDirectory() as inputs:
         write_inputs(Path(inputs), workload)
         job = dataclasses.asdict(workload) | {"inputs": inputs, "device": options.device, "steps": options.steps}
+        job["peer_settings"] = options.peer_settings
         peer = measure(python, peers.PEERS[workload.peer].runner, job) if python else None
         if peer:
             print(table_row(name, peers.PEERS[workload.peer].title, peer, None), flush=True)
@@ -91,7 +97,7 @@ def compare(name: str, options: argparse.Namespace, python: Path | str | None) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", default=list(WORKLOADS), help=f"any of: {', '.join(WORKLOADS)}")
+    add("workloads", nargs="*", help=f"any of: {', '.join(WORKLOADS)}; by default those of the device")
     add("--device", choices=["cpu", "gpu"], default="cpu", help="float32 on cpu, bfloat16 on gpu")
     add("--shape", choices=SHAPES, help="random weights of this shape, with no download")
     add("--steps", type=int, default=5, help="steps in all, of which two are warm-up")
@@ -109,7 +115,9 @@ def main() -> None:
     add("--no-peer", action="store_true", help="time jaxrlhf alone")
     add("--no-extra-rows", dest="extra_rows", action="store_false", help="leave out the shared head and the warm start")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="with --no-peer, a setting to change")
+    add("--peer-settings", type=json.loads, default={}, metavar="JSON", help="arguments of TRL's GRPOConfig to change")
     options = parser.parse_args()
+    options.workloads = options.workloads or [name for name, own in WORKLOADS.items() if own.device == options.device]
     if options.steps < 3 or set(options.workloads) - set(WORKLOADS) or (options.set and not options.no_peer):
         parser.error(f"give at least 3 steps, workloads from {', '.join(WORKLOADS)}, and --set only with --no-peer")
     jax.config.update("jax_platforms", "cpu")  # This process only writes files, and leaves the GPU to the runners.

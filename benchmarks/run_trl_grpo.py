@@ -15,8 +15,8 @@ with tempfile.TemporaryDirectory() as output_dir:
         max_completion_length=job["new_tokens"],
         beta=0.04,  # Its default of 0 would leave the reference out.
         model_init_kwargs={"dtype": "float32"},
-        **SETTINGS,
+        **SETTINGS | job["peer_settings"],
     )
     rows = datasets.Dataset.from_json(f"{job['inputs']}/prompts.jsonl", cache_dir=output_dir)
-    trl.GRPOTrainer(f"{job['inputs']}/policy", watch.reward, settings, rows, callbacks=[Timer()]).train()
+    trl.GRPOTrainer(f"{job['inputs']}/policy", watch.counting_reward, settings, rows, callbacks=[Timer()]).train()
 watch.finish()

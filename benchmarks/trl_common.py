@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from benchmarks.stopwatch import Stopwatch
+from benchmarks.stopwatch import LEARNING_RATE, Stopwatch
 
 watch = Stopwatch()
 job = watch.job
@@ -12,6 +12,7 @@ assert torch.cuda.is_available() or not on_gpu, "this PyTorch sees no GPU"
 
 SETTINGS = {
     "per_device_train_batch_size": len(job["prompt_lengths"]) * job["samples_per_prompt"],
+    "learning_rate": LEARNING_RATE,
     "temperature": 1.0,
     "use_cpu": not on_gpu,
     "bf16": on_gpu,

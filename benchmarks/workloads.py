@@ -1,7 +1,9 @@
 """The work that every library is given, and the files that hold it."""
 
+import concurrent.futures
 import dataclasses
 import json
+import math
 import random
 from pathlib import Path
 
@@ -53,6 +55,10 @@ class Workload:
     reward_model: bool = False
     """One of the policy's size; otherwise a function."""
     new_tokens: int = 32
+    mean_new_tokens: int | None = None
+    """With random weights, responses end by chance after this many tokens on average. Otherwise none ends early."""
+    device: str = "cpu"
+    """Where it runs when no workload is named."""
 
 
 _RAGGED = (8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128)
@@ -62,6 +68,10 @@ WORKLOADS = {
     "deep": Workload("tunix", None, "smollm2-135m-untied", (30,) * 8),
     "groups": Workload("trl-grpo", "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-135m", (128,) * 2, "grpo", 8),
 }
+for _size in ("0.5b", "1.5b"):
+    _short = Workload("trl-grpo", None, f"qwen2.5-{_size}", (128,) * 16, "grpo", 8, new_tokens=128, device="gpu")
+    WORKLOADS[f"short-{_size}"] = _short
+    WORKLOADS[f"long-{_size}"] = dataclasses.replace(_short, new_tokens=1024, mean_new_tokens=200)
 
 _WORDS = ("a", "story", "about", "music", "in", "winter")  # One token each, in every tokenizer used here.
 
@@ -72,6 +82,8 @@ def write_inputs(folder: Path, workload: Workload) -> None:
         _write_skeleton(folder / "policy", SHAPES[workload.shape])
         policy = open_pretrained(folder / "policy")
         params = _random_like(param_shapes(policy.architecture))
+        if workload.mean_new_tokens:
+            _stop_by_chance(params, policy.architecture, workload.mean_new_tokens)
     else:
         policy, params = jaxrlhf.load_pretrained(workload.model)
     jaxrlhf.save_pretrained(folder / "policy", policy, params)
@@ -95,12 +107,31 @@ def _write_reward_model(folder, policy, params):
 
 
 def _random_like(shapes):
-    generator = np.random.default_rng(0)
+    """Each weight has a generator of its own, so that threads can fill a large model."""
+    leaves, structure = jax.tree.flatten_with_path(shapes)
 
-    def fill(path, x):
-        return (path[-1].key == "scale") + 0.02 * generator.standard_normal(x.shape, np.float32)
+    def fill(index):
+        path, leaf = leaves[index]
+        noise = np.random.default_rng(index).standard_normal(leaf.shape, np.float32)
+        return 0.02 * noise + (path[-1].key == "scale")
 
-    return jax.tree.map_with_path(fill, shapes)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return structure.unflatten(list(pool.map(fill, range(len(leaves)))))
+
+
+def _stop_by_chance(params, architecture, mean_length):
+    """Changes a random Llama with a tied head so that it stops with probability 1 / `mean_length` at every token.
+
+    The first feature of every embedding is made so large that it decides the norm of every hidden state. The other
+    features then add almost nothing to a logit. The stop token's first feature is twice the others', and the last
+    norm's scale turns that into the wanted odds.
+    """
+    large = 1024.0
+    embeddings = params["trunk"]["tokens"]["embedding"]
+    embeddings[:, 0] = large
+    embeddings[architecture.stop_ids, 0] = 2 * large
+    log_odds = math.log((architecture.vocab_size - 1) / (mean_length - 1))
+    params["trunk"]["norm"]["scale"][0] = log_odds / (large * math.sqrt(architecture.hidden_size))
 
 
 def _write_skeleton(folder: Path, config) -> None:

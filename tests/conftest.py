@@ -1,9 +1,14 @@
 import gc
 import os
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = os.environ.get("JAXRLHF_TEST_PLATFORM", "cpu")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers and their subprocesses share a GPU.
 # Tiny models spend their time compiling.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if os.environ["JAX_PLATFORMS"] == "cpu"
+    else "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax

@@ -62,12 +62,21 @@ def test_splash_attention_matches_plain_attention_on_a_mesh(rule, packed):
 
 
 @pytest.mark.parametrize(("rule", "packed"), RULES)
-def test_the_arguments_for_cudnn_mean_the_same_attention(rule, packed, monkeypatch):
-    """cuDNN cannot run here, so JAX's own implementation of the same call does."""
-    call, rule = jax.nn.dot_product_attention, dataclasses.replace(rule, softcap=None)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, **y: call(*x, **y | {"implementation": "xla"}))
-    fused = values_and_gradients(functools.partial(run_kernel, cudnn_attention), rule, packed)
-    chex.assert_trees_all_close(fused, values_and_gradients(plain, rule, packed), atol=1e-4)
+def test_cudnn_attention_matches_plain_attention(rule, packed, monkeypatch):
+    """On a GPU this is cuDNN itself, in bfloat16. Elsewhere JAX's own implementation of the same call stands in."""
+    rule = dataclasses.replace(rule, softcap=None)
+    dtype, tolerance = "bfloat16", 0.1
+    if jax.default_backend() != "gpu":
+        dtype, tolerance = "float32", 1e-4
+        call = jax.nn.dot_product_attention
+        monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, **y: call(*x, **y | {"implementation": "xla"}))
+
+    def kernel(queries, keys, values, layout, rule):
+        heads = [x.astype(dtype) for x in (queries, keys, values)]
+        return run_kernel(cudnn_attention, *heads, layout, rule).astype("float32")
+
+    fused = values_and_gradients(kernel, rule, packed)
+    chex.assert_trees_all_close(fused, values_and_gradients(plain, rule, packed), atol=tolerance)
 
 
 def test_xla_takes_what_the_kernels_do_not():

@@ -12,7 +12,7 @@ INTRODUCTION = """\
 
 <!-- Written by write_configuration.py: edit the settings' docstrings, then run `make docs`. -->
 
-    jaxrlhf train|sft|reward|eval|plan CONFIG.yaml [dotted.key=value ...]
+    jaxrlhf train|sft|reward|eval|plan|preview CONFIG.yaml [dotted.key=value ...]
 
 An override's value is YAML, and a number in its key indexes a list: `rewards.0.weight=2`. Input paths in a file are
 relative to that file; `output_dir` and paths on the command line, to the working directory. An unknown key or a value

@@ -63,6 +63,7 @@ from .training.config import RunConfig as RunConfig
 from .training.config import SFTConfig as SFTConfig
 from .training.generation import generate as generate
 from .training.ppo_job import train as train
+from .training.preview import preview as preview
 from .training.reading import load_config as load_config
 from .training.supervised_job import sft as sft
 from .training.supervised_job import train_reward_model as train_reward_model

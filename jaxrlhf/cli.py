@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -125,10 +125,27 @@ def evaluate(
 
         if output:
             comparison.check_output(output)
-        result = comparison.evaluate(jaxrlhf.load_config(config, overrides or ()), model, baseline)
+        result = comparison.evaluate(jaxrlhf.load_config(config, overrides or ()), model, baseline, say=_note)
         typer.echo(comparison.describe(result))
         if output:
             output.write_bytes(to_json(result))
+
+
+@app.command()
+def preview(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    row: Annotated[
+        list[int] | None, typer.Option(min=1, help="A row to show, by its line in a text file. It may be repeated.")
+    ] = None,
+    command: Annotated[
+        Literal["train", "sft", "reward"] | None,
+        typer.Option("--for", help="The command that the config is for. By default its settings and columns decide."),
+    ] = None,
+) -> None:
+    """Show rows as the model reads them, with the trained tokens marked, and their lengths. No weights are loaded."""
+    with _one_line_errors():
+        typer.echo(jaxrlhf.preview(config, overrides or (), rows=row or (), command=command))
 
 
 @app.command()
@@ -145,7 +162,9 @@ def plan(
         from jaxrlhf.training.setup import Setup
 
         settings, hardware = load_config(config, overrides or ()), Hardware.named(on) if on else Hardware.here()
-        result = Setup(settings, Record()).plan(settings, hardware)
+        setup = Setup(settings, Record())
+        _note(setup.introduction())
+        result = setup.plan(settings, hardware)
     typer.echo(result.describe())
     raise typer.Exit(0 if result.fits else 1)
 
@@ -155,7 +174,8 @@ def generate(
     model: Annotated[str, typer.Argument(help="A hub id, a model's folder or a run's folder.")],
     prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...")],
     chat: Annotated[
-        bool | None, typer.Option(help="Send it as the user's message. By default, if the model has a template.")
+        bool | None,
+        typer.Option(help="Send it as the user's message. By default as in the run, or if the model has a template."),
     ] = None,
     samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
     max_new_tokens: int = 64,
@@ -167,7 +187,7 @@ def generate(
     """Print a model's responses to some prompts."""
     with _one_line_errors():
         sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        responses = jaxrlhf.generate(model, prompts, chat=chat, samples=samples, seed=seed, **sampling)
+        responses = jaxrlhf.generate(model, prompts, chat=chat, samples=samples, seed=seed, say=_note, **sampling)
     for index, response in enumerate(responses):
         typer.secho(f"> {printable(prompts[index // samples])}", bold=True)
         typer.echo(printable(response, prose=True) + "\n")
@@ -183,6 +203,11 @@ def report(
     """Write one self-contained page of curves, samples and warnings, comparing the runs if there are several."""
     with _one_line_errors():
         typer.echo(f"The report is in {printable(jaxrlhf.write_report(runs, output))}")
+
+
+def _note(text: str) -> None:
+    """On the standard error, so that a command's result can be piped by itself."""
+    typer.echo(text, err=True)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import platform
 
 import jax
@@ -30,6 +31,8 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc" and (not has_plugin or jax.config.values["jax_platforms"] == "cpu"):
         for parameter, value in _MALLOC_SETTINGS.values():
             ctypes.CDLL(None).mallopt(parameter, value)
+        # All threads now share one lock for memory. The tokenizer's would fight over it, and be slower than one alone.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 def release_freed_memory() -> None:

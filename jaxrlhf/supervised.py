@@ -42,14 +42,15 @@ class Example(NamedTuple):
     @classmethod
     def next_tokens(cls, ids: Sequence[int], trained: Sequence[bool]) -> "Example":
         """Each trained token is the target of the position before it."""
-        targets = np.where(trained[1:], ids[1:], -1)
-        return cls(np.array(ids[:-1], np.int32), np.arange(len(ids) - 1, dtype=np.int32), targets.astype(np.int32))
+        tokens = np.array(ids, np.int32)
+        targets = np.where(np.array(trained[1:], bool), tokens[1:], np.int32(-1))
+        return cls(tokens[:-1], np.arange(len(ids) - 1, dtype=np.int32), targets)
 
     @classmethod
     def pair(cls, chosen: Sequence[int], rejected: Sequence[int], chosen_at: int, rejected_at: int) -> "Example":
         targets = np.full(len(chosen) + len(rejected), -1, np.int32)
         targets[chosen_at] = len(chosen) - chosen_at + rejected_at
-        positions = np.array([*range(len(chosen)), *range(len(rejected))], np.int32)
+        positions = np.concatenate([np.arange(len(side), dtype=np.int32) for side in (chosen, rejected)])
         return cls(np.array([*chosen, *rejected], np.int32), positions, targets)
 
 

@@ -4,7 +4,7 @@ import types
 
 import numpy as np
 
-from jaxrlhf.io.prompts import Dataset
+from jaxrlhf.io.conversations import read_prompts
 from jaxrlhf.io.tables import Table
 from jaxrlhf.rewards.completions import Completions, TrainerState
 from jaxrlhf.rewards.config import RewardConfig
@@ -20,11 +20,18 @@ def table(prompts=("the film",) * 3, **columns):
 
 def batch(texts=(" was good", " was very bad", ""), **columns):
     ids = [[7, tiny.EOS], [7, 8, 4], [tiny.EOS]]
-    return Completions(range(3), table(**columns), list(texts), ids, [True, False, True], TrainerState(0, 9, 0.0))
+    rows = table(**columns)
+    inputs = read_prompts(rows.columns["prompt"])
+    return Completions(range(3), rows, inputs, list(texts), ids, [True, False, True], TrainerState(0, 9, 0.0))
+
+
+def dataset(**columns):
+    rows = table(**columns)
+    return types.SimpleNamespace(table=rows, inputs=read_prompts(rows.columns["prompt"]), samples=[0, 1, 2])
 
 
 def scorer(*rewards, **columns):
-    built = Scorer([RewardConfig(**reward) for reward in rewards], Dataset(table(**columns), None, 1, [0, 1, 2], 0), 6)
+    built = Scorer([RewardConfig(**reward) for reward in rewards], dataset(**columns), 6)
     built.load(tiny.one_device(), tiny.config())
     return built
 
@@ -42,4 +49,4 @@ def classifier(folder, **settings):
 
 
 def encode(reward, prompt, completion, finished=True):
-    return reward.encode(table([prompt] * 3), 0, completion, finished)
+    return reward.encode(dataset(prompts=[prompt] * 3), 0, completion, finished)

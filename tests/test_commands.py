@@ -30,6 +30,11 @@ def test_greedy_generation_is_the_argmax_of_the_whole_model(model_folder, option
     assert result.stdout == f"> the film\n{' ' * (option == '--no-chat')}{tiny.WORDS[best - 3]}\n\n" * 2
 
 
+def test_generate_takes_a_list_of_prompts_and_says_so(model_folder):
+    with pytest.raises(jaxrlhf.InputError, match=r"one chat is a list of messages, so write it as \[messages\]"):
+        jaxrlhf.generate(model_folder, [{"role": "user", "content": "the film"}])
+
+
 def test_generated_text_cannot_drive_the_terminal(monkeypatch):
     monkeypatch.setattr(jaxrlhf, "generate", lambda *_, **__: ["a\x1b]0;title\x07\r\nb"])
     assert run("generate", "model", "hi").stdout == "> hi\na\\x1b]0;title\\x07\\r\nb\n\n"

@@ -16,6 +16,7 @@ from jaxrlhf.cli import app
 from jaxrlhf.io.prompts import is_chat
 from jaxrlhf.report.runs import read_run
 from tests import tiny
+from tests.chatting import assistant, system, user
 
 ROOT = Path(__file__).parents[1]
 
@@ -57,7 +58,7 @@ def run(tmp_path, monkeypatch, model_folder):
 
     def invoke(command, *arguments):
         small = ["steps=2", "sampling.max_new_tokens=12", "mesh={data: 1, fsdp: 1, tensor: 1}"]
-        result = CliRunner().invoke(app, [command, *arguments, *small * (command in ("train", "eval"))])
+        result = CliRunner().invoke(app, [command, *arguments, *small * (command in ("train", "eval", "preview"))])
         assert result.exit_code == 0, (command, arguments, result.output)
 
     return invoke
@@ -87,6 +88,17 @@ def test_the_row_and_the_function_on_the_page_on_rewards_fit_each_other():
     exec(blocks("docs/rewards.md", "python")[0], names)
     replies = [[{"role": "assistant", "content": text}] for text in ("It is 4.", "Five")]
     assert is_chat(row["prompt"]) and names["correct"](completions=replies, answer=[row["answer"]] * 2) == [1, 0]
+
+
+@pytest.mark.hub
+def test_the_preview_on_the_page_on_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    messages = [system("Be brief."), user("What is 2 + 2?"), assistant("It is 4.")]
+    tiny.write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages, "source": "web"}])
+    config = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "output_dir": "run", "steps": 1}
+    Path("config.yaml").write_text(json.dumps(config | {"data": {"path": "chats.jsonl"}}))
+    result = CliRunner().invoke(app, commands("docs/data.md")[0])
+    assert result.stdout.replace(f"{tmp_path}/", "") == blocks("docs/data.md", "text")[0]
 
 
 def test_the_benchmarks_command_prints_its_table():

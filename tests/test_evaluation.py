@@ -71,6 +71,7 @@ def test_eval_compares_a_runs_result_with_its_start(settings, held_out, tmp_path
     command = CliRunner().invoke(app, ["eval", str(tmp_path / "run.yaml"), "--output", str(tmp_path / "result.json")])
     result = json.loads((tmp_path / "result.json").read_text())
     assert command.exit_code == 0 and "95% interval" in command.output and last["loss/pretraining"] > 0
+    assert f"{held_out['path']}, line 1, as the model reads it" in command.stderr
     assert result["prompts"] == 20 and result["win_rate_interval"][0] > 0.5 and result["baseline"]["kl"] < 1e-5
     assert [result["model"][name] for name in ("score", "kl")] == pytest.approx(
         [last["eval/score"], last["eval/kl"]], rel=1e-4
@@ -222,7 +223,7 @@ def test_eval_refuses_training_prompts_and_replaces_only_its_own_result(settings
     assert [command("eval.holdout=2", "--output", tmp_path / "result.json").exit_code for _ in range(2)] == [0, 0]
 
 
-def test_eval_takes_a_run_that_has_only_an_adapter(settings, held_out, tmp_path):
+def test_eval_and_generate_take_a_run_that_has_only_an_adapter(settings, held_out, tmp_path):
     settings |= {"eval": {"data": held_out, "keep_best": True}, "lora": {"rank": 2}, "algorithm": {"name": "grpo"}}
     train(settings, steps=1)
     train(settings, lora={"rank": 2, "merge": False})
@@ -233,6 +234,10 @@ def test_eval_takes_a_run_that_has_only_an_adapter(settings, held_out, tmp_path)
     result, last = jaxrlhf.evaluate(settings), tiny.read_jsonl(run / "metrics.jsonl")[-1]
     assert result["model"]["name"] == str(run / "adapter") and last["eval/kl"] > 1e-3
     assert result["model"]["kl"] == pytest.approx(last["eval/kl"], rel=1e-3)
+    shown = []
+    for name in (run, run / "adapter", run / "best"):  # The run's prompts were raw, though the model has a template.
+        jaxrlhf.generate(name, ["the film"], max_new_tokens=1, say=shown.append)
+    assert shown == ["The model reads:\n  | <s> the film⟦...⟧"] * 3
     for name in ("model", "adapter"):
         shutil.rmtree(run / name)
     with pytest.raises(jaxrlhf.InputError, match="holds no trained model yet"):

@@ -44,7 +44,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(settings, tmp_pa
         assert finish(process)[1] == -signal.SIGKILL
         during_saves += any(tmp_path.glob("run/checkpoints/*tmp*"))
     print(f"{during_saves} of {KILLS} kills hit a save")
-    assert during_saves and "Resuming" in train(settings)[0]
+    assert during_saves and "Resuming" in train(settings)[1]
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert saved_steps(tmp_path) == [8 * KILLS - 2, 8 * KILLS]
 
@@ -100,7 +100,7 @@ def test_a_disk_that_fills_during_a_save_loses_no_earlier_checkpoint(settings, t
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))"
     output, status = finish(start(settings, prelude=limit, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="999"))
     assert status == 1 and "cannot write a checkpoint" in output and "Traceback" not in output, output
-    assert "Resuming after step 2" in train(settings)[0]
+    assert "Resuming after step 2" in train(settings)[1]
     train(settings, output_dir=tmp_path / "whole")
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 

@@ -1,4 +1,5 @@
 import datetime
+import gzip
 import json
 
 import numpy as np
@@ -62,7 +63,7 @@ def test_a_continuation_keeps_its_leading_space(model):
 def test_a_template_gets_the_date_that_it_is_given(model_folder):
     template = "{{ strftime_now('%Y') }}{{ messages[0].content }}"
     model = open_pretrained(model_folder, chat_template=template, date=datetime.datetime(1999, 1, 1))
-    assert model.codec.prompt_text(chat("a")["prompt"]) == "1999a"
+    assert model.codec.render(chat("a")["prompt"]) == "1999a"
 
 
 def test_a_named_column_a_template_and_a_system_prompt(load):
@@ -87,6 +88,9 @@ SAVED = {
     "plain.csv": 'prompt,answer\n"a, ""b""; c",1\n"d\né\u2028",2\n',
     "excel.CSV": '\ufeff;;\r\nPrompt; ANSWER;\r\n"a, ""b""; c";1;\r\n;;\r\n\r\n"d\r\né\u2028";2;\r\n',
     "spaced.csv": 'sep=,\nanswer, prompt\n1, "a, ""b""; c"\n2, "d\né\u2028"\n',
+    "titled.csv": 'My prompts,\nExported on Monday,\n,\nprompt,answer\n"a, ""b""; c",1\n"d\né\u2028",2\n',
+    "named.csv": 'Prompt,\nprompt,answer\n"a, ""b""; c",1\n"d\né\u2028",2\n',
+    "packed.jsonl.gz": gzip.compress("\n".join(map(json.dumps, CLEAN)).encode()),
     "tabs.tsv": 'answer\tprompt\n1\ta, "b"; c\n2\t"d\né\u2028"',
 }
 
@@ -113,17 +117,37 @@ def test_plain_text_parquet_and_datasets(load, tmp_path):
         read_table(TableConfig(dataset=str(folder), subset="main"))
 
 
+def test_shards_are_read_in_order_and_two_splits_are_never_mixed(load, tmp_path):
+    folder = tmp_path / "shards"
+    (folder / "data").mkdir(parents=True)
+    (folder / "README.md").write_text("About the data.")
+
+    def write_shard(name, row):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), folder / f"data/{name}.parquet")
+
+    write_shard("train-00001-of-00002", CLEAN[1])
+    write_shard("train-00000-of-00002", CLEAN[0])
+    joined = read_table(TableConfig(path=folder))
+    assert joined.fingerprint() == load(CLEAN).table.fingerprint()
+    assert joined.where(1) == f"{folder}/data/train-00001-of-00002.parquet, row 1"
+    write_shard("test-00000-of-00001", CLEAN[0])
+    with pytest.raises(InputError, match=r"several splits \(test, train\)"):
+        read_table(TableConfig(path=folder))
+    assert read_table(TableConfig(path=folder / "data/train-*")).columns == joined.columns
+
+
 @pytest.mark.parametrize(
     ("suffix", "content", "message"),
     [
         ("jsonl", "\n", "holds no rows"),
         ("jsonl", '{"prompt": "a"}\n{"prompt": "a"\n', "line 2: not one JSON object"),
+        ("jsonl", '[\n{"prompt": "a"}]', "line 1: .* must end in .json"),
         ("jsonl", '"a"\n', "line 1: expected an object"),
         ("jsonl", '{"prompt": "é"}'.encode("utf-16"), "save it as UTF-8"),
         ("jsonl", [{"text": "a"}], r"line 1: there is no `prompt` column, only \['text'\]"),
         ("jsonl", [{"prompt": "a"}, {"prompt": 3}], "line 2: `prompt` must be text"),
         ("jsonl", [{"prompt": "a"}, {"prompt": ""}], "line 2: the prompt is empty"),
-        ("jsonl", [{"prompt": [{"role": "user"}]}], "line 1: `prompt` must be text"),
+        ("jsonl", [{"prompt": [{"role": "user"}]}], "line 1: `prompt` has a message, number 1, that has no `content`"),
         ("jsonl", [{"prompt": "a"}, chat("a")], "line 2: text prompts and chat prompts cannot be mixed"),
         ("jsonl", [{"prompt": "a"}, {"prompt": " a" * 54}], r"line 2: the prompt's 55 tokens .* context of 64"),
         ("json", '[\n{"prompt": "a"},\n{"prompt": "\\ud83d"}]', "line 3: .* surrogate"),
@@ -134,6 +158,7 @@ def test_plain_text_parquet_and_datasets(load, tmp_path):
         ("csv", 'prompt\n"a\nb\n', "line 2: a quotation mark"),
         ("csv", "prompt,Prompt\na,b\n", "'prompt' twice"),
         ("parquet", "prompt", "not a Parquet file"),
+        ("jsonl.gz", gzip.compress(b'{"prompt": "a"}')[:-4], "cannot read .*: Compressed file ended"),
         ("xlsx", "", "must end in"),
     ],
 )
@@ -148,7 +173,7 @@ def test_a_prompt_past_the_limit_is_an_error_or_dropped_and_never_cut(load, monk
     with pytest.raises(InputError, match="line 2: the prompt has 4 tokens, more than data.max_prompt_tokens"):
         load(rows, max_prompt_tokens=3)
     kept = load(rows, max_prompt_tokens=3, too_long="drop")
-    assert (kept.dropped, kept.width, kept.table.columns["n"], kept.table.numbers) == (1, 3, [0, 2], [1, 3])
+    assert (kept.leftovers.too_long, kept.width, kept.table.columns["n"], kept.table.numbers) == (1, 3, [0, 2], [1, 3])
     assert load(rows).width == 2 and tokens(load(rows))[1] == [BOS, *ids("a b c")]
 
 

@@ -89,9 +89,7 @@ def test_a_resume_reuses_the_commit_and_the_date_and_only_needed_files_are_fetch
     spare = {"pytorch_model.bin": b"", "consolidated.safetensors": b"", "onnx/config.json": b"{}"}
     commit = hub.push(model_folder, **spare)
     chats = tiny.write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "a"}])
-    template = (
-        "{{ 'good' if strftime_now('%Y') == '1999' else raise_exception('not that day') }}{{ messages | length * '' }}"
-    )
+    template = "{{ messages[0].content if strftime_now('%Y') == '1999' else raise_exception('not that day') }}"
     settings |= {"model": "owner/model", "data": {"path": chats, "chat": True}}
     jaxrlhf.train(settings | {"steps": 1, "chat_template": template.replace("==", "!=")}, say=lambda _: None)
     assert "model.safetensors" in hub.downloaded and not set(spare) & set(hub.downloaded)

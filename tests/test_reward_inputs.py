@@ -1,13 +1,13 @@
 """What a reward model reads, with real tokenizers and real chat templates. The policy's text is only ever text."""
 
-import importlib.metadata
-
 import pytest
 import transformers
 
 import jaxrlhf
-from jaxrlhf.rewards.inputs import conversation, encode_input
+from jaxrlhf.io.conversations import Conversation
+from jaxrlhf.rewards.inputs import InputEncoder
 from tests import tiny
+from tests.chatting import trl_template
 
 pytestmark = pytest.mark.hub
 
@@ -18,8 +18,8 @@ def real_model(name, template=None):
     return jaxrlhf.open_pretrained(name, chat_template=template)
 
 
-def trl_template(name):
-    return importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+def encode_input(model, kind, messages, reply, ended):
+    return InputEncoder(model, kind).encode(Conversation(messages), reply, ended)
 
 
 @pytest.mark.oracle
@@ -33,7 +33,9 @@ def test_any_reply_is_rendered_as_transformers_renders_it_or_else_as_it_is(name,
     if name == "gptoss" and "channel" in reply:  # This template refuses such a reply.
         assert reply in model.tokenizer.decode(ended)
     else:
-        assert ended == model.tokenizer.apply_chat_template(conversation(CHAT, reply), return_dict=False)
+        assert ended == model.tokenizer.apply_chat_template(
+            [*CHAT, {"role": "assistant", "content": reply}], return_dict=False
+        )
     whole, part = map(model.tokenizer.decode, (ended, cut_off))
     assert whole.startswith(part) and len(part) < len(whole)
 

@@ -237,6 +237,12 @@ def test_chrf_and_bleu_on_worked_numbers():
     assert_allclose(parts["bleu"], [1, np.exp(1 - 4 / 2), 0], atol=1e-6)
 
 
+def test_a_built_in_reward_reads_verls_ground_truth():
+    given = batch(["#### 4", "#### 4", "#### 6"], reward_model=[{"style": "rule", "ground_truth": x} for x in "456"])
+    scores = score({"builtin": "numeric_answer", "arguments": {"column": "reward_model.ground_truth"}}, given=given)
+    assert scores.per_token.sum(-1).tolist() == [1, 0, 1]
+
+
 @pytest.mark.parametrize(
     ("reward", "message"),
     [

@@ -69,7 +69,7 @@ def test_a_checkpoint_with_one_bit_flipped_is_refused_and_the_one_before_is_name
     with pytest.raises(jaxrlhf.TrainingError, match="checkpoints/4: totals does not match its checksum.* from step 2"):
         run(settings, steps=6)
     shutil.rmtree(item.parent)
-    assert "Resuming after step 2" in run(settings, steps=6)[0]
+    assert "Resuming after step 2" in run(settings, steps=6)[1]
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
@@ -106,7 +106,7 @@ def test_a_checkpoint_comes_before_the_evaluation_which_a_resume_makes_up(settin
     with monkeypatch.context() as patch, pytest.raises(error):
         patch.setattr(counting.CountingJob, "evaluate", crash)
         run(settings)
-    assert on_disk == [[2]] and "Resuming after step 2" in run(settings)[0]
+    assert on_disk == [[2]] and "Resuming after step 2" in run(settings)[1]
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert ["eval/score" in row for row in tiny.read_jsonl(tmp_path / "run/metrics.jsonl")] == [False, True] * 2
 
@@ -146,7 +146,7 @@ def test_a_reward_built_with_other_arguments_is_another_run(settings, make):
     with pytest.raises(jaxrlhf.InputError, match="rewards.0.function_arguments.weight was '1' and is now '-5'"):
         run(settings, rewards=[{"function": make(-5)}])
     for steps, same in enumerate([function, make(1)], 2):
-        assert "Resuming" in run(settings, steps=steps, rewards=[{"function": same}])[0]
+        assert "Resuming" in run(settings, steps=steps, rewards=[{"function": same}])[1]
 
 
 def test_another_kind_of_reward_or_function_under_the_same_name_is_another_run(settings, tmp_path):

@@ -50,7 +50,7 @@ def test_a_stop_does_not_wait_for_the_first_compilation(settings, tmp_path):
     time.sleep(0.2)
     process.terminate()
     assert_stopped(process, "stopped by SIGTERM")
-    assert "Training on" in counting.run(settings, rewards=[{"builtin": "length"}])[0]
+    assert "Training on" in counting.run(settings, rewards=[{"builtin": "length"}])[1]
 
 
 def test_a_second_ctrl_c_does_not_wait(settings, tmp_path):

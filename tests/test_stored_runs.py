@@ -31,8 +31,8 @@ def train(config, *overrides):
 
 @pytest.mark.parametrize("name", ["ppo", "grpo"])
 def test_a_run_goes_on_with_the_defaults_that_it_began_with(name):
-    assert "Resuming after step 2" in train(f"{name}.yaml", "steps=3", "eval.every=2")[0]
-    assert "Resuming after step 3" in train(f"{name}.yaml")[0]
+    assert "Resuming after step 2" in train(f"{name}.yaml", "steps=3", "eval.every=2")[1]
+    assert "Resuming after step 3" in train(f"{name}.yaml")[1]
     ours, theirs = tiny.without_times(Path(name, "metrics.jsonl")), tiny.without_times(Path(f"{name}_unbroken.jsonl"))
     # An evaluation now draws in other batches, and the parts of the loss are averaged as their total is.
     changed = ("eval/", "loss/policy", "loss/kl") if name == "grpo" else "eval/"
@@ -49,14 +49,14 @@ def test_a_supervised_run_goes_on(name, command):
     said = []
     getattr(jaxrlhf, command)(f"{name}.yaml", say=said.append)
     ours, theirs = tiny.without_times(Path(name, "metrics.jsonl")), tiny.without_times(Path(f"{name}_unbroken.jsonl"))
-    assert "Resuming after step 2" in said[0] and ours == [pytest.approx(row, abs=1e-5) for row in theirs]
+    assert "Resuming after step 2" in said[1] and ours == [pytest.approx(row, abs=1e-5) for row in theirs]
 
 
 @pytest.mark.parametrize("name", ["ppo", "grpo"])
 def test_its_own_config_still_resumes_it(name, tmp_path):
     stored = Path(name, "config.yaml")
     stored.write_text(stored.read_text().replace("/tmp/example", str(tmp_path)))
-    assert "Resuming after step 2" in train(stored)[0]
+    assert "Resuming after step 2" in train(stored)[1]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`sft` and `reward`."""
 
 import json
+import re
 from pathlib import Path
 
 import chex
@@ -13,11 +14,11 @@ from typer.testing import CliRunner
 import jaxrlhf
 from jaxrlhf import Example, InputError
 from jaxrlhf.cli import app
-from jaxrlhf.io.examples import demonstration_reader, preference_reader
-from jaxrlhf.io.tables import Table
 from jaxrlhf.learning.config import LearningConfig
+from jaxrlhf.rewards.inputs import InputEncoder
 from jaxrlhf.supervised import packed_means
 from tests import tiny
+from tests.chatting import reader
 from tests.processes import assert_same_run
 from tests.rewarding import batch, classifier
 
@@ -28,20 +29,13 @@ def chat(*contents, first=0):
     return [{"role": ("user", "assistant")[(first + i) % 2], "content": text} for i, text in enumerate(contents)]
 
 
-def table(**row):
-    return Table("data", "line", [1], {name: [value] for name, value in row.items()})
-
-
 def trained_text(model, **row):
     """Each text, with the tokens that are trained on in capitals."""
-    words = (
-        [token.lstrip("▁") for token in model.tokenizer.convert_ids_to_tokens(ids)]
-        for ids, _ in demonstration_reader(table(**row), model)(0)
-    )
-    masks = (mask for _, mask in demonstration_reader(table(**row), model)(0))
-    return [
-        " ".join(x.upper() if on else x for x, on in zip(*text, strict=True)) for text in zip(words, masks, strict=True)
-    ]
+    texts = []
+    for ids, trained in reader(model, [row]).texts(0):
+        words = [token.lstrip("▁") for token in model.tokenizer.convert_ids_to_tokens(ids)]
+        texts.append(" ".join(word.upper() if on else word for word, on in zip(words, trained, strict=True)))
+    return texts
 
 
 def test_only_completions_and_assistant_turns_are_trained_on_with_their_stop(model_folder):
@@ -64,20 +58,6 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_text_for_each(model_fold
         "<s> user a </s> assistant B </S>",
         "<s> user a </s> assistant k </s> user c </s> assistant D </S>",
     ]
-
-
-@pytest.mark.parametrize(
-    ("row", "prompt"),
-    [
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "a"),
-        ({"chosen": "b", "rejected": "c"}, ""),
-        ({"chosen": chat("a", "b"), "rejected": chat("a", "c")}, chat("a")),
-        ({"prompt": "a", "chosen": chat("a", "b"), "rejected": chat("a", "c")}, chat("a")),
-        ({"prompt": chat("a"), "chosen": chat("b", first=1), "rejected": chat("c", first=1)}, chat("a")),
-    ],
-)
-def test_preference_layouts(row, prompt):
-    assert preference_reader(table(**row))(0) == [(prompt, "b"), (prompt, "c")]
 
 
 TEXTS = [[5, 6, 7, 8, 2], [9, 2], [10, 11, 12, 13, 14, 15, 2], [3, 4, 2]]
@@ -144,6 +124,7 @@ def test_sft_learns_resumes_exactly_and_keeps_the_best(job, tmp_path):
     (tmp_path / "sft.yaml").write_text(json.dumps(settings))
     result = CliRunner().invoke(app, ["sft", str(tmp_path / "sft.yaml")])
     assert result.exit_code == 0 and "Resuming after step 10" in result.output
+    assert re.search(r"mark the trained tokens.\n  \| <s> \w \w⟦ very good</s>⟧\n", result.output)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     losses = {
         row["step"]: row["eval/loss"] for row in tiny.read_jsonl(tmp_path / "run/metrics.jsonl") if "eval/loss" in row
@@ -174,10 +155,29 @@ def test_a_reward_model_learns_centred_scores_and_goes_straight_into_train(job, 
     assert_allclose([oracle.logits(model, ids)[0] for model in models], scores[0], atol=1e-4)
 
 
+def test_generate_asks_a_base_model_as_its_instructions_did(job, tmp_path):
+    settings = job([{"instruction": "a", "output": " good"}], steps=1)
+    settings["data"]["chat"] = False
+    quietly(jaxrlhf.sft, settings)
+    said = []
+    jaxrlhf.generate(tmp_path / "run", ["a"], max_new_tokens=1, say=said.append)
+    # This tokenizer has no newline, so "a" with one after it is the unknown word.
+    assert said == ["The model reads:\n  | <s><pad>⟦...⟧"]
+
+
+@pytest.mark.parametrize(("start", "reply"), [("a", " good"), ("<s> user a</s> assistant", "good")])
+def test_a_reward_model_that_learnt_from_whole_texts_reads_such_texts_in_train(job, tmp_path, start, reply):
+    row = {"chosen": f"{start} good", "rejected": f"{start} bad"}
+    quietly(jaxrlhf.train_reward_model, job([row], steps=1))
+    model = jaxrlhf.open_pretrained(tmp_path / "run/model")
+    learnt = model.tokenizer(row["chosen"].removeprefix("<s>") + "</s>").input_ids
+    assert InputEncoder(model).encode("a", reply, ended=True).ids == learnt
+
+
 @pytest.mark.parametrize(
     ("function", "rows", "message"),
     [
-        (jaxrlhf.sft, [{"question": "a"}], "needs `messages`, `prompt` and `completion`, or `text`"),
+        (jaxrlhf.sft, [{"topic": "a"}], "needs `messages`, `prompt` and `completion`, or `text`"),
         (jaxrlhf.sft, [{"text": "a"}, {"text": None}], "line 2"),
         (jaxrlhf.sft, [{"text": "a"}, {"text": " a" * 70}], "line 2: a text has 72 tokens, more than 64"),
         (jaxrlhf.train_reward_model, [{"chosen": "a"}], "no `rejected` column"),
@@ -200,7 +200,7 @@ def test_texts_of_any_length_compile_nothing_new_and_long_ones_can_be_dropped(jo
         state = jaxrlhf.sft(
             settings | {"data": settings["data"] | {"too_long": "drop"}}, say=lambda x: said.append((x, len(compiled)))
         )
-    assert said[0][0].startswith("Left out 2 row(s)")
+    assert "\nLeft out 2 row(s)" in said[0][0]
     assert len({count for line, count in said if line.startswith("step")}) == 1
     chex.assert_tree_all_finite(state)
     assert np.ptp([row["tokens"] for row in tiny.read_jsonl(Path(settings["output_dir"]) / "metrics.jsonl")]) > 30

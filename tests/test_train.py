@@ -25,8 +25,9 @@ def test_a_run_learns_and_leaves_its_outputs(settings):
     said, out = [], Path(settings["output_dir"])
     with tiny.compilations() as compiled:
         state = jaxrlhf.train(settings | {"steps": 25}, say=lambda line: said.append((line, len(compiled))))
-    assert {count for line, count in said if line.startswith(("step", "After"))} == {said[2][1]}
-    assert said[1][0].startswith("Before training") and said[-3][0].startswith("After training")
+    assert {count for line, count in said if line.startswith(("step", "After"))} == {said[3][1]}
+    assert "prompts.jsonl, line 1, as the model reads it" in said[0][0]
+    assert said[2][0].startswith("Before training") and said[-3][0].startswith("After training")
 
     metrics = tiny.read_jsonl(out / "metrics.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, 26))
@@ -87,7 +88,7 @@ def test_a_failing_reward_loses_no_step(settings, tmp_path):
         train(settings, rewards=[{"function": flaky}])
     fail_at = None
     jaxrlhf.train(settings | {"rewards": [{"function": flaky}]}, say=said.append)
-    assert said[0].startswith("Resuming after step 3")
+    assert said[1].startswith("Resuming after step 3")
 
 
 def test_a_folder_that_is_not_this_runs_is_refused_untouched(settings, tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from jax.sharding import Mesh
 from jaxtyping import DTypeLike, PyTree
 
 from jaxrlhf.errors import InputError, first_line
+from jaxrlhf.io.conversations import read_prompts
 from jaxrlhf.io.disk import require_space
 from jaxrlhf.io.families import Family, architecture_of, check_sizes, family_of
 from jaxrlhf.io.hub import ADAPTER_CONFIG, CONFIG, Source, about, locate
 from jaxrlhf.io.model_config import changes_from_weights, classifier_changes, reward_padding, text_config
 from jaxrlhf.io.model_files import GENERATION_CONFIG, TOKENIZER_CONFIG, ModelFiles, has_tokenizer
+from jaxrlhf.io.rendering import Renderer
 from jaxrlhf.io.stored_adapter import StoredAdapter, locate_base
-from jaxrlhf.io.templates import default_stop_ids, encode_prompts, set_template
+from jaxrlhf.io.templates import default_stop_ids, set_template
 from jaxrlhf.io.text import Codec, Prompt
 from jaxrlhf.io.weights import StoredWeights
 from jaxrlhf.models.architecture import Architecture
@@ -47,9 +50,13 @@ class Pretrained:
     def tokenizer(self) -> Any:
         return self.codec.tokenizer
 
+    @functools.cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.codec, self.architecture)
+
     def encode(self, prompts: Sequence[Prompt], width: int | None = None) -> Sequences:
         """Texts, or chats with the assistant's turn open, as `train` tokenises them. `width` is that of the padding."""
-        return Sequences.from_lists(encode_prompts(self.codec, prompts, self.architecture.vocab_size), width)
+        return Sequences.from_lists(self.renderer.encode_prompts(read_prompts(prompts)), width)
 
     def decode(self, responses: Sequences, after: Sequences | None = None) -> list[str]:
         """The text of each response, less its stop token. Only `after` its text prompt does it keep a leading space."""

@@ -2,66 +2,68 @@
 
 import dataclasses
 import functools
-import string
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any
 
 import numpy as np
 import pydantic
 
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
+from jaxrlhf.io.columns import RowConfig
+from jaxrlhf.io.conversations import Conversation, Messages
+from jaxrlhf.io.layouts import Layout
+from jaxrlhf.io.leftovers import Leftovers
+from jaxrlhf.io.omissions import OmissionCheck, shape_of
 from jaxrlhf.io.pretrained import Pretrained
-from jaxrlhf.io.tables import Table, TableConfig, about_row, read_table
-from jaxrlhf.io.text import Prompt, check_text_size
+from jaxrlhf.io.rendering import Renderer
+from jaxrlhf.io.tables import Table, about_row, read_table
+from jaxrlhf.io.text import check_text_size
 from jaxrlhf.limits import MAX_TEXT_BYTES, MEGABYTE
 from jaxrlhf.models.layout import Sequences
 
 MEASURED = 20_000
 """Tokenising every prompt of a large file would delay the start. This many of the longest are measured."""
+_SPECIAL_TOKENS = 8
+"""Room for those that a tokenizer adds to raw text."""
 
 
-class DataConfig(TableConfig):
+class DataConfig(RowConfig):
     """The prompts. Reward functions get the other columns."""
 
-    column: str = "prompt"
-    """The column of text or chat messages."""
-    template: str | None = None
-    """Instead, text with `{column}` fields. Write a brace that is text twice."""
-    chat: bool = False
-    """Make a text prompt the user's message, for the model's chat template."""
-    system: str | None = None
-    """A system message for every prompt that has none. It implies `chat`."""
     max_prompt_tokens: int | None = pydantic.Field(None, ge=1)
     """By default, what the model's context leaves after `max_new_tokens`."""
-    too_long: Literal["error", "drop"] = "error"
-    """What to do about a longer prompt. It is never cut."""
-
-    @pydantic.model_validator(mode="after")
-    def _template_is_plain(self) -> Self:
-        for _, field, spec, conversion in string.Formatter().parse(self.template or ""):
-            if field == "" or spec or conversion:
-                raise ValueError("template fields must be plain, as in {question}; write a brace that is text twice")
-        return self
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     table: Table
-    """Its `prompt` column holds the finished prompts."""
+    """Its `prompt` column holds the prompts as reward functions get them: texts, or lists of messages."""
+    inputs: list[str | Conversation]
+    """The same prompts, with their tools and template arguments."""
     model: Pretrained
+    renderer: Renderer
     width: int
-    longest: list[int]
-    """The rows with the most text."""
-    dropped: int
+    samples: list[int]
+    """Rows that stand for all in a check: those with the most text, and one of each shape of conversation."""
+    leftovers: Leftovers
+    reading: dict[str, str | None]
+    """What the table's fingerprint does not tell: the columns of tools and template arguments, and `Layout.ending`."""
 
     @property
-    def prompts(self) -> list[Prompt]:
+    def prompts(self) -> list[str | Messages]:
         return self.table.columns["prompt"]
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.inputs[0], Conversation)
+
+    def encode(self, rows: Sequence[int]) -> list[list[int]]:
+        return _encode(self.table, self.inputs, rows, self.renderer)
 
     def encode_share(self, rows: Sequence[int]) -> list[list[int]]:
         """The ids of this host's share of `rows`."""
-        return _encode(self.table, [rows[index] for index in hosts.own_share(len(rows))], self.model)
+        return self.encode([rows[index] for index in hosts.own_share(len(rows))])
 
     def batch(self, rows: Sequence[int], encoded_share: list[list[int]] | None = None) -> Sequences:
         """Each host tokenises its share of `rows`, unless it has done so already, and gets all of them."""
@@ -86,23 +88,25 @@ def rows_for_step(size: int, seed: int, step: int, count: int) -> list[int]:
 
 
 def load_prompts(config: DataConfig, model: Pretrained, max_new_tokens: int, table: Table | None = None) -> Dataset:
-    """Of `table`, or else of the rows that `config` names. It finds every prompt that is too long."""
-    table = table or read_table(config, config.column)
-    prompts = make_prompts(table, config)
-    others = {name: values for name, values in table.columns.items() if name != table.find("prompt")}
-    table = dataclasses.replace(table, columns=others | {"prompt": prompts})
+    """Of `table`, or else of the rows that `config` names. It finds every prompt that is bad or too long."""
+    renderer = model.renderer
+    reader = _PromptReader(table or read_table(config, config.expected_columns("prompt")), config, renderer)
+    table, inputs, sizes = reader.read_all()
     context = model.architecture.context
     limit = min(config.max_prompt_tokens or context, context - max_new_tokens)
 
-    sizes = _most_tokens(table, model)
     order = np.argsort(-sizes, kind="stable")
     lengths = np.zeros(len(table), int)
     measured = np.sort(order[: np.count_nonzero(sizes > limit) + MEASURED])
     suspects = np.flatnonzero(sizes > limit).tolist()
-    far_longer = [row for row in suspects if model.codec.is_far_longer(prompts[row], limit)]
+    far_longer = [row for row in suspects if model.codec.is_far_longer(inputs[row], limit)]
     lengths[far_longer] = limit + 1
     measured = np.setdiff1d(measured, far_longer).astype(int)
-    lengths[measured] = hosts.concatenate(_lengths(table, measured[hosts.own_share(len(measured))], sizes, model))
+    own = measured[hosts.own_share(len(measured))]
+    # About a megabyte is tokenised at a time, since that takes over a hundred times its size in memory.
+    batches = np.split(own, np.flatnonzero(np.diff(np.cumsum(sizes[own]) // MEGABYTE)) + 1)
+    encoded = (ids for batch in batches for ids in _encode(table, inputs, batch.tolist(), renderer))
+    lengths[measured] = hosts.concatenate(list(map(len, encoded)))
     too_long = lengths > limit
     if too_long.any() and (config.too_long == "error" or too_long.all()):
         row = int(too_long.argmax())
@@ -118,28 +122,81 @@ def load_prompts(config: DataConfig, model: Pretrained, max_new_tokens: int, tab
         )
         raise InputError(f"{table.where(row)}: {cause}; {advice}")
     kept = np.flatnonzero(~too_long)
-    longest = np.argsort(-sizes[kept], kind="stable")[: MEASURED // 10].tolist()
-    table = table.select(kept.tolist()) if too_long.any() else table
-    return Dataset(table, model, int(lengths[kept].max()), longest, int(too_long.sum()))
+    longest = np.argsort(-sizes[kept], kind="stable")[: MEASURED // 10]
+    shapes = np.flatnonzero(np.isin(kept, reader.first_of_each_shape))
+    if too_long.any():
+        table, inputs = table.select(kept.tolist()), [inputs[row] for row in kept]
+    reader.leftovers.too_long = int(too_long.sum())
+    samples = np.union1d(longest, shapes).tolist()
+    reading = {part: reader.layout.names.get(part) for part in ("tools", "chat_template_kwargs")}
+    reading["ending"] = reader.layout.ending
+    return Dataset(table, inputs, model, renderer, int(lengths[kept].max()), samples, reader.leftovers, reading)
 
 
-def make_prompts(table: Table, config: DataConfig) -> list[Prompt]:
-    prompts = table.column(config.column) if config.template is None else _fill(config.template, table)
-    for row, prompt in enumerate(prompts):
-        if prompt is None or prompt == "":
-            raise InputError(f"{table.where(row)}: the prompt is empty")
-        if not isinstance(prompt, str) and not is_chat(prompt):
-            raise InputError(
-                f"{table.where(row)}: `{config.column}` must be text, or a list of messages that each have text as "
-                "`role` and `content`"
-            )
-    if config.chat or config.system is not None:
-        system = [] if config.system is None else [{"role": "system", "content": config.system}]
-        chats = ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts)
-        return [chat if chat[0]["role"] == "system" else system + chat for chat in chats]
-    if odd := next((row for row, prompt in enumerate(prompts) if type(prompt) is not type(prompts[0])), None):
-        raise InputError(f"{table.where(odd)}: text prompts and chat prompts cannot be mixed without data.chat")
-    return prompts
+class _PromptReader:
+    def __init__(self, table: Table, config: DataConfig, renderer: Renderer) -> None:
+        self.table = table
+        self.config = config
+        self.renderer = renderer
+        self.layout = Layout(table, config, "prompt", renderer)
+        unused = [name for name in self.layout.cells.unused_columns() if name != table.find("prompt")]
+        self.leftovers = Leftovers(table.name, unused, self.layout.notes)
+        self.first_of_each_shape: list[int] = []
+        """Among the rows that are kept."""
+        self._check_omissions = OmissionCheck(renderer, renderer.prompt_text)
+        self._added_bytes: dict[Any, int] = {}
+
+    def read_all(self) -> tuple[Table, list[str | Conversation], np.ndarray]:
+        """The good rows with their `prompt` column, their prompts, and a bound on each one's tokens."""
+        rows: list[int] = []
+        inputs: list[str | Conversation] = []
+        sizes = []
+        for row in range(len(self.table)):
+            try:
+                prompt = self.layout.prompt(row)
+                if inputs and type(prompt) is not type(inputs[0]):
+                    raise InputError("text prompts and chat prompts cannot be mixed without data.chat")
+                size = len(prompt.encode()) if isinstance(prompt, str) else self._chat_bytes(prompt, len(rows))
+            except InputError as error:
+                self.leftovers.note_bad_row(self.table, row, self.config.bad_rows, error)
+                continue
+            if size > MAX_TEXT_BYTES:
+                with about_row(self.table, row):
+                    check_text_size(prompt)
+            rows.append(row)
+            inputs.append(prompt)
+            sizes.append(size + _SPECIAL_TOKENS)
+        self.leftovers.check_any_left(len(rows))
+        table = self.table.select(rows) if self.leftovers.bad else self.table
+        others = {name: values for name, values in table.columns.items() if name != table.find("prompt")}
+        prompts = list(map(self._for_rewards, rows, inputs, strict=True))
+        return dataclasses.replace(table, columns=others | {"prompt": prompts}), inputs, np.array(sizes)
+
+    def _chat_bytes(self, conversation: Conversation, place: int) -> int:
+        """A bound on its tokens. A plain conversation is not rendered, since its roles say what the template adds."""
+        is_plain = conversation.is_plain
+        shape = tuple(message["role"] for message in conversation.messages) if is_plain else shape_of(conversation)
+        if shape not in self._added_bytes or not is_plain:
+            if self.config.bad_rows != "keep":
+                self._check_omissions(conversation)
+            if shape not in self._added_bytes:
+                # Templates may trim the contents, so these are left out.
+                empty = [message | {"content": "x"} for message in conversation.messages]
+                self._added_bytes[shape] = len(self.renderer.prompt_text(conversation.with_messages(empty)).encode())
+                self.first_of_each_shape.append(place)
+        if not is_plain:
+            return len(self.renderer.prompt_text(conversation).encode())
+        return self._added_bytes[shape] + sum(len(message["content"].encode()) for message in conversation.messages)
+
+    def _for_rewards(self, row: int, prompt: str | Conversation) -> str | Messages:
+        """Messages that the file has in TRL's form are passed on just as they are, after any system message."""
+        if isinstance(prompt, str):
+            return prompt
+        given = self.layout.cells.given("prompt", row)
+        if not is_chat(given):
+            return prompt.messages
+        added = prompt.messages[: len(prompt.messages) - len(given)]
+        return added + given if added else given
 
 
 def is_chat(prompt: Any) -> bool:
@@ -149,58 +206,13 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and all(map(is_message, prompt))
 
 
-def _fill(template: str, table: Table) -> list[Any]:
-    parts = []
-    for text, field, _, _ in string.Formatter().parse(template):
-        parts.append([text] * len(table))
-        if field is not None:
-            parts.append(values := table.column(field))
-            if None in values:
-                raise InputError(f"{table.where(values.index(None))}: `{field}` is missing")
-    return ["".join(map(str, pieces)) for pieces in zip(*parts, strict=True)]
-
-
-def _most_tokens(table: Table, model: Pretrained) -> np.ndarray:
-    """A bound on each prompt's tokens that needs no tokenising: its bytes, with those that its template adds."""
-    added: dict[tuple[str, ...], int] = {(): 0}
-    sizes = np.zeros(len(table), int)
-    for row, prompt in enumerate(table.columns["prompt"]):
-        roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
-        try:
-            size = len((prompt if isinstance(prompt, str) else "".join(x["content"] for x in prompt)).encode())
-        except UnicodeEncodeError as error:
-            raise InputError(f"{table.where(row)}: the prompt holds half of a surrogate pair") from error
-        if roles not in added:  # Templates may trim the contents, so these are left out.
-            added[roles] = len(_text(table, row, [{"role": role, "content": "x"} for role in roles], model).encode())
-        if roles and any(len(message) > 2 for message in prompt):  # Such as tool calls, which templates print too.
-            size = len(repr(prompt).encode())
-        if size > MAX_TEXT_BYTES:
+def _encode(
+    table: Table, inputs: Sequence[str | Conversation], rows: Sequence[int], renderer: Renderer
+) -> list[list[int]]:
+    try:
+        return renderer.encode_prompts([inputs[row] for row in rows])
+    except InputError:  # One by one, to name the row.
+        for row in rows:
             with about_row(table, row):
-                check_text_size(prompt)
-        sizes[row] = size + added[roles] + 8  # For a tokenizer's own special tokens.
-    return sizes
-
-
-def _text(table: Table, row: int, prompt: Prompt, model: Pretrained) -> str:
-    with about_row(table, row):
-        return model.codec.prompt_text(prompt)
-
-
-def _encode(table: Table, rows: Sequence[int], model: Pretrained) -> list[list[int]]:
-    prompts = table.columns["prompt"]
-    texts = [_text(table, row, prompts[row], model) for row in rows]
-    encoded = model.codec.encode(texts, templated=not isinstance(prompts[0], str))
-    for row, ids in zip(rows, encoded, strict=True):
-        if not ids:
-            raise InputError(f"{table.where(row)}: the prompt is empty")
-        if max(ids) >= model.architecture.vocab_size:
-            raise InputError(
-                f"{table.where(row)}: the model has no embedding for {model.tokenizer.decode([max(ids)])!r}"
-            )
-    return encoded
-
-
-def _lengths(table: Table, rows: np.ndarray, sizes: np.ndarray, model: Pretrained) -> list[int]:
-    """About a megabyte is tokenised at a time, since that takes over a hundred times its size in memory."""
-    batches = np.split(rows, np.flatnonzero(np.diff(np.cumsum(sizes[rows]) // MEGABYTE)) + 1)
-    return [len(ids) for batch in batches for ids in _encode(table, batch.tolist(), model)]
+                renderer.encode_prompts([inputs[row]])
+        raise

@@ -1,32 +1,33 @@
 """Reading rows from a file or a hub dataset."""
 
 import contextlib
-import csv
 import dataclasses
+import glob
+import gzip
 import hashlib
-import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, Literal, Self, TextIO
 
 import pydantic
-import pydantic_core
 
 from jaxrlhf.errors import InputError, first_line
-from jaxrlhf.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, MAX_ROW_DEPTH, MEGABYTE
+from jaxrlhf.io.conversations import from_json
+from jaxrlhf.io.hub import is_folder
+from jaxrlhf.io.text_files import BadLine, Rows, collect, delimited, json_lines, json_values, text_lines
 from jaxrlhf.settings import Settings
 
-Rows = Iterator[tuple[int, Any]]
-"""Each row after its line."""
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
 class TableConfig(Settings):
     """Where the rows are. They are read as those of `data` are."""
 
     path: Path | None = None
-    """A .jsonl, .json, .csv, .tsv, .parquet or .txt file."""
+    """A .jsonl, .json, .csv, .tsv, .parquet or .txt file, a folder of shards, or a pattern such as `train-*`."""
     dataset: str | None = None
     """Instead, a dataset's hub id or folder, read with `datasets`."""
     subset: str | None = None
@@ -53,26 +54,42 @@ class Table:
     numbers: Sequence[int]
     columns: dict[str, list[Any]]
     """With None where a row lacks the column."""
+    cells: Literal["json", "text", "arrow"] = "json"
+    """What a cell can hold. Arrow gives every object of a column the keys of all the others, with None for them."""
+    files: Sequence[str] | None = None
+    """Each row's own file, if there are several."""
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def where(self, row: int) -> str:
-        return f"{self.name}, {self.unit} {self.numbers[row]}"
+        return f"{self.files[row] if self.files else self.name}, {self.unit} {self.numbers[row]}"
 
     def find(self, name: str) -> str | None:
-        """The column of that name, in any case."""
+        """The column of that name, in any case. For a dotted name such as `info.answer`, the column that holds it."""
         alike = (column for column in self.columns if column.strip().casefold() == name.casefold())
-        return name if name in self.columns else next(alike, None)
+        if found := name if name in self.columns else next(alike, None):
+            return found
+        outer, _, key = name.rpartition(".")
+        if outer and (found := self.find(outer)) and any(_field(x, key) is not None for x in self.column(outer)):
+            return found
+        return None
 
     def column(self, name: str) -> list[Any]:
         if (found := self.find(name)) is None:
             raise InputError(f"{self.where(0)}: there is no `{name}` column, only {list(self.columns)[:20]}")
-        return self.columns[found]
+        if found.strip().casefold() == name.strip().casefold():
+            return self.columns[found]
+        outer, _, key = name.rpartition(".")
+        return [_field(value, key) for value in self.column(outer)]
 
     def select(self, rows: Sequence[int]) -> "Table":
-        columns = {name: [values[row] for row in rows] for name, values in self.columns.items()}
-        return Table(self.name, self.unit, [self.numbers[row] for row in rows], columns)
+        return dataclasses.replace(
+            self,
+            numbers=[self.numbers[row] for row in rows],
+            columns={name: [values[row] for row in rows] for name, values in self.columns.items()},
+            files=self.files and [self.files[row] for row in rows],
+        )
 
     def fingerprint(self) -> str:
         """A hash of the rows, however the file spells them."""
@@ -86,6 +103,14 @@ class Table:
         return f"sha256:{digest.hexdigest()}"
 
 
+def _field(value: Any, key: str) -> Any:
+    """An object's field, or a list's item by its number from 0. JSON text counts as what it holds."""
+    value = from_json(value)
+    if isinstance(value, list) and key.isdecimal():
+        return value[int(key)] if int(key) < len(value) else None
+    return value.get(key) if isinstance(value, dict) else None
+
+
 @contextlib.contextmanager
 def about_row(table: Table, row: int) -> Iterator[None]:
     """Puts the row's place before an error's message."""
@@ -95,148 +120,79 @@ def about_row(table: Table, row: int) -> Iterator[None]:
         raise InputError(f"{table.where(row)}: {error}") from error
 
 
-def read_table(config: TableConfig, text_column: str = "prompt") -> Table:
-    """A plain text file's lines become the `text_column`."""
-    table = _read_dataset(config) if config.path is None else _read_file(config.path, text_column)
+def read_table(config: TableConfig, expected: Sequence[str] = ("prompt",)) -> Table:
+    """`expected` names columns that the rows may have, by which a CSV file's header is told from a title above it.
+
+    A plain text file's lines become the first of them.
+    """
+    if config.path is None:
+        table = _read_dataset(config)
+    elif is_folder(config.path) or (glob.escape(str(config.path)) != str(config.path) and not config.path.exists()):
+        table = _join(str(config.path), [_read_file(path, expected) for path in _shards(config.path)])
+    else:
+        table = _read_file(config.path, expected)
     if not len(table):
         raise InputError(f"{table.name} holds no rows")
     return table
 
 
-def _read_file(path: Path, text_column: str) -> Table:
-    readers = {
-        **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
-        **dict.fromkeys((".csv", ".tsv"), _delimited),
-        ".json": _json,
-        ".txt": lambda file: (
-            (n, {text_column: line.rstrip()}) for n, line in enumerate(_lines(file), 1) if line.strip()
-        ),
+def _shards(path: Path) -> list[Path]:
+    """The files that a pattern matches, or a folder's Parquet or JSON Lines files."""
+    if is_folder(path):
+        names = [file.relative_to(path) for file in path.rglob("*") if _format_of(file) in (".parquet", ".jsonl")]
+        names = sorted(name for name in names if not any(part.startswith((".", "_")) for part in name.parts))
+        splits = {"".join(_SPLIT_NAME.findall(str(name).lower())[-1:]) or "unnamed" for name in names}
+        if len(splits) > 1 or len(set(map(_format_of, names))) > 1:
+            what = f"splits ({', '.join(sorted(splits))})" if len(splits) > 1 else "formats"
+            raise InputError(f"{path} holds several {what}; choose its files with a pattern, such as {path}/train-*")
+        files = [path / name for name in names]
+    else:
+        files = sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+    if not files:
+        raise InputError(
+            f"there is no Parquet or JSON Lines file in {path}" if is_folder(path) else f"no file matches {path}"
+        )
+    return files
+
+
+def _join(name: str, shards: list[Table]) -> Table:
+    columns: dict[str, list[Any]] = {column: [] for shard in shards for column in shard.columns}
+    for shard in shards:
+        for column, values in columns.items():
+            values += shard.columns.get(column) or [None] * len(shard)
+    numbers = [number for shard in shards for number in shard.numbers]
+    files = [shard.name for shard in shards for _ in shard.numbers]
+    return dataclasses.replace(shards[0], name=name, numbers=numbers, columns=columns, files=files)
+
+
+def _format_of(path: Path) -> str:
+    """The suffix, or the one before a suffix of compression."""
+    return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).suffix.lower()
+
+
+def _read_file(path: Path, expected: Sequence[str]) -> Table:
+    suffix = _format_of(path)
+    readers: dict[str, Callable[[TextIO], Rows]] = {
+        **dict.fromkeys((".jsonl", ".ndjson"), json_lines),
+        ".csv": lambda file: delimited(file, ",;\t", expected),
+        ".tsv": lambda file: delimited(file, "\t,;", expected),
+        ".json": json_values,
+        ".txt": lambda file: text_lines(file, expected[0]),
     }
     try:
         if path.suffix.lower() == ".parquet":
             return _read_parquet(path)
-        if path.suffix.lower() not in readers:
-            raise InputError(f"{path}: the name must end in {', '.join(readers)} or .parquet")
-        with path.open(encoding="utf-8-sig") as file:
-            return _collect(str(path), readers[path.suffix.lower()](file))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
+        if suffix not in readers:
+            raise InputError(f"{path}: the name must end in {', '.join(readers)}, any of those and .gz, or .parquet")
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            lines, columns = collect(readers[suffix](file))
+        return Table(str(path), "line", lines, columns, "text" if suffix in (".csv", ".tsv") else "json")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
-    except _BadLine as error:
+    except BadLine as error:
         raise InputError(f"{path}, line {error.args[0]}: {error.args[1]}") from error
-
-
-class _BadLine(Exception):
-    pass
-
-
-def _lines(file: TextIO) -> Iterator[str]:
-    for line, content in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-        if len(content) > MAX_LINE_CHARACTERS:
-            raise _BadLine(line, f"it is longer than the limit of {MAX_LINE_CHARACTERS // MEGABYTE} MB")
-        yield content
-
-
-def _check_columns(count: int, line: int) -> None:
-    if count > MAX_COLUMNS:
-        raise _BadLine(line, f"there are more columns than the limit of {MAX_COLUMNS:,}")
-
-
-def _collect(name: str, rows: Iterable[tuple[int, Any]]) -> Table:
-    lines: list[int] = []
-    columns: dict[str, list[Any]] = {}
-    for line, row in rows:
-        if not isinstance(row, dict):
-            raise _BadLine(line, 'expected an object such as {"prompt": "..."}')
-        if not row.keys() <= columns.keys():
-            _check_columns(len(columns.keys() | row.keys()), line)
-            columns |= {column: [None] * len(lines) for column in row if column not in columns}
-        for column, values in columns.items():
-            values.append(row.get(column))
-        lines.append(line)
-    return Table(name, "line", lines, columns)
-
-
-def _json_lines(file: TextIO) -> Rows:
-    for line, content in enumerate(_lines(file), 1):
-        try:
-            if content.strip():
-                yield line, pydantic_core.from_json(content)  # It shares short strings, which halves chat's memory.
-        except ValueError as error:
-            raise _BadLine(line, f"not one JSON object ({re.sub(r' at line .*', '', str(error))})") from error
-
-
-def _json(file: TextIO) -> Rows:
-    """An array of objects, or objects one after another."""
-    text, decoder, between = file.read(), json.JSONDecoder(), re.compile(r"[\s,]*")
-    in_array = text.lstrip().startswith("[")
-    position, counted, line = text.index("[") + 1 if in_array else 0, 0, 1
-    end = len(text.rstrip()) - in_array
-    if in_array and text[end] != "]":
-        raise _BadLine(text.count("\n", 0, end) + 1, "the array is not closed")
-    while (position := next(between.finditer(text, position)).end()) < end:
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            row, position = decoder.raw_decode(text, position)
-            _check_depth(row)
-        except json.JSONDecodeError as error:
-            raise _BadLine(error.lineno, f"not valid JSON ({error.msg})") from error
-        except (RecursionError, ValueError) as error:
-            raise _BadLine(
-                line, f"it is nested over {MAX_ROW_DEPTH} levels deep, or holds too long a number"
-            ) from error
-        yield line, row
-
-
-def _check_depth(value: Any, depth: int = 0) -> None:
-    if depth > MAX_ROW_DEPTH:
-        raise RecursionError
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        if isinstance(item, dict | list):
-            _check_depth(item, depth + 1)
-
-
-def _delimited(file: TextIO) -> Rows:
-    """The separator is the one that the header uses. Column names are taken in lower case."""
-    lead, lines = [], _lines(file)
-    for content in lines:
-        lead.append("\n" if re.fullmatch(r"sep=.\n", content) else content)  # A hint that spreadsheets write.
-        if lead[-1].strip(" \t\n,;"):
-            break
-    first = "".join(lead[-1:])
-    delimiter = max("\t,;" if file.name.lower().endswith(".tsv") else ",;\t", key=first.count)
-    spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # Otherwise a leading space is the cell's own.
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(itertools.chain(lead, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    header, line = None, 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                if header is None:
-                    header = _header(cells, line)
-                else:
-                    yield line, _named_cells(header, cells, line, delimiter)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise _BadLine(line, f"a quotation mark is out of place ({error}); inside a quoted cell, double it") from error
-
-
-def _header(cells: list[str], line: int) -> list[str]:
-    names = [cell.strip().lower() for cell in cells]
-    named = list(filter(None, names))
-    _check_columns(len(named), line)
-    if twice := [name for name in named if named.count(name) > 1]:
-        raise _BadLine(line, f"the header has the column {twice[0]!r} twice")
-    return names
-
-
-def _named_cells(header: list[str], cells: list[str], line: int, delimiter: str) -> dict[str, str]:
-    if any(header[len(cells) :]) or any(map(str.strip, cells[len(header) :])):
-        raise _BadLine(
-            line, f"{len(cells)} cell(s) under a header of {len(header)}; a cell that holds {delimiter!r} needs quotes"
-        )
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _read_parquet(path: Path) -> Table:
@@ -247,7 +203,7 @@ def _read_parquet(path: Path) -> Table:
             table = pyarrow.parquet.read_table(file)
     except pyarrow.ArrowInvalid as error:
         raise InputError(f"{path} is not a Parquet file: {first_line(error)}") from error
-    return Table(str(path), "row", range(1, len(table) + 1), table.to_pydict())
+    return Table(str(path), "row", range(1, len(table) + 1), table.to_pydict(), "arrow")
 
 
 def _read_dataset(config: TableConfig) -> Table:
@@ -257,4 +213,4 @@ def _read_dataset(config: TableConfig) -> Table:
         rows = datasets.load_dataset(config.dataset, config.subset, split=config.split, revision=config.revision)
     except Exception as error:  # Its errors share no base class.
         raise InputError(f"cannot load the dataset {config.dataset}: {first_line(error)}") from error
-    return Table(f"{config.dataset} ({config.split})", "row", range(1, len(rows) + 1), rows.to_dict())
+    return Table(f"{config.dataset} ({config.split})", "row", range(1, len(rows) + 1), rows.to_dict(), "arrow")

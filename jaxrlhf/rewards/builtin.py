@@ -1,5 +1,6 @@
 """The rewards that come with jaxrlhf. Each is built from the data and its arguments, which it checks at once."""
 
+import inspect
 import re
 from collections.abc import Callable
 from fractions import Fraction
@@ -65,10 +66,18 @@ def _against_references(metric: Any, table: Table, column: str) -> Builtin:
     ]
 
 
+_FACTORIES: dict[str, Callable[..., Builtin]] = {x.__name__: x for x in (numeric_answer, regex, length, chrf, bleu)}
+
+
+def column_of(kind: str, arguments: dict[str, Any]) -> list[str]:
+    """The column that the reward reads, if it reads one."""
+    parameter = inspect.signature(_FACTORIES[kind]).parameters.get("column")
+    return [arguments.get("column", parameter.default)] if parameter else []
+
+
 def make_builtin(kind: str, table: Table, arguments: dict[str, Any]) -> Builtin:
-    factory = {function.__name__: function for function in (numeric_answer, regex, length, chrf, bleu)}[kind]
     try:
-        return pydantic.validate_call(factory)(table, **arguments)
+        return pydantic.validate_call(_FACTORIES[kind])(table, **arguments)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"reward {kind}, argument {problem['loc'][0]}: {problem['msg'].lower()}") from error

@@ -1,6 +1,8 @@
 """A Hugging Face sequence classifier as a reward."""
 
+import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 
 import jax
@@ -11,15 +13,15 @@ from jaxtyping import Array, PyTree
 
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
+from jaxrlhf.io.conversations import Conversation
 from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.io.prompts import Dataset
-from jaxrlhf.io.tables import Table
 from jaxrlhf.models.architecture import Architecture
 from jaxrlhf.models.heads import Classifier
 from jaxrlhf.models.layout import Inputs, pack
 from jaxrlhf.rewards.completions import Completions
 from jaxrlhf.rewards.config import RewardConfig
-from jaxrlhf.rewards.inputs import Encoded, encode_input, input_kind, truncate
+from jaxrlhf.rewards.inputs import Encoded, InputEncoder
 from jaxrlhf.sharding import constrain, on_mesh_of, shard_count
 
 _MIN_ROW_TOKENS = 256
@@ -38,14 +40,18 @@ class ClassifierReward:
         self, model: Pretrained, config: RewardConfig, name: str, dataset: Dataset, max_new_tokens: int
     ) -> None:
         self.model, self.config, self.name = model, config, name
-        self.label, self.kind = label_index(model, config.label), input_kind(model, config.input)
+        self.label = label_index(model, config.label)
+        self.encoder = InputEncoder(model, config.input)
+        self.warnings: dict[str, str] = {}
+        """For each part of some prompt that the model does not read, a line that says so."""
         self.width = 0
         self.admit(dataset, max_new_tokens)
 
     def admit(self, dataset: Dataset, max_new_tokens: int) -> None:
         context, longest = self.model.architecture.context, 0
-        for row in sorted(dataset.longest):
-            size = len(self._encode_whole(dataset.table, row, "", finished=True).ids)
+        for row in dataset.samples:
+            size = len(self._encode_whole(dataset, row, "", finished=True).ids)
+            self._note_omissions(dataset, row)
             if self.config.truncate is None and size + max_new_tokens > context:
                 raise InputError(
                     f"reward {self.name}, {dataset.table.where(row)}: {size} prompt tokens and {max_new_tokens} new "
@@ -54,6 +60,16 @@ class ClassifierReward:
             longest = max(longest, size)
         # Texts are packed into rows of one width, with room for another tokenizer to need twice the tokens.
         self.width = max(self.width, self._width_for(2 * (longest + max_new_tokens)))
+
+    def _note_omissions(self, dataset: Dataset, row: int) -> None:
+        """The policy learns from the whole prompt all the same, so this is no reason to refuse the run."""
+        prompt = dataset.inputs[row]
+        try:
+            if isinstance(prompt, Conversation):
+                self.encoder.check_omissions(dataclasses.replace(prompt.with_reply("x"), arguments=None))
+        except InputError as error:
+            line = f"The reward model {self.name} does not read all of {dataset.table.where(row)}: {error}."
+            self.warnings.setdefault(re.sub(r"\d", "", str(error)), line)
 
     def load(self, mesh: Mesh, dtype: str, pass_tokens: int, responses: int) -> None:
         self.params = self.model.load_params(mesh, dtype)
@@ -64,7 +80,7 @@ class ClassifierReward:
     def __call__(self, batch: Completions) -> list[float]:
         """Each host tokenises its own responses, and the mesh then scores all of them."""
         whole = [
-            self._encode_whole(batch.table, row, *pair)
+            self._encode_whole(batch, row, *pair)
             for row, pair in enumerate(zip(batch.texts, batch.finished, strict=True))
         ]
         too_long = [float(len(encoded.ids) > self.model.architecture.context) for encoded in whole]
@@ -78,21 +94,21 @@ class ClassifierReward:
         return (logits if self.config.output == "logit" else probabilities)[:, self.label].tolist()
 
     def example(self, batch: Completions) -> str:
-        ids = self.encode(batch.table, 0, batch.texts[0], batch.finished[0]).ids
+        ids = self.encode(batch, 0, batch.texts[0], batch.finished[0]).ids
         return f"The reward model {self.name} reads, for example: {self.model.tokenizer.decode(ids)!r}"
 
-    def encode(self, table: Table, row: int, completion: str, finished: bool) -> Encoded:
+    def encode(self, source: Dataset | Completions, row: int, completion: str, finished: bool) -> Encoded:
         """The model's input."""
-        return self._cut(self._encode_whole(table, row, completion, finished))
+        return self._cut(self._encode_whole(source, row, completion, finished))
 
-    def _encode_whole(self, table: Table, row: int, completion: str, finished: bool) -> Encoded:
+    def _encode_whole(self, source: Dataset | Completions, row: int, completion: str, finished: bool) -> Encoded:
         ended = finished or self.config.append_eos
         try:
-            encoded = encode_input(self.model, self.kind, table.columns["prompt"][row], completion, ended)
+            encoded = self.encoder.encode(source.inputs[row], completion, ended)
             if not encoded.ids or max(encoded.ids) >= self.model.architecture.vocab_size:
                 raise InputError("its tokenizer gives no tokens, or one with no embedding")
         except InputError as error:
-            raise InputError(f"reward {self.name}, {table.where(row)}: {error}") from error
+            raise InputError(f"reward {self.name}, {source.table.where(row)}: {error}") from error
         return encoded
 
     def _cut(self, encoded: Encoded) -> Encoded:
@@ -100,7 +116,7 @@ class ClassifierReward:
 
         That is the policy's doing, and must not end the run. It is counted, and the run says so.
         """
-        return truncate(self.model, encoded, self.config.truncate or "start")
+        return self.encoder.truncate(encoded, self.config.truncate or "start")
 
     def logits(self, texts: Sequence[Encoded]) -> np.ndarray:
         """[texts, labels]. Passes have one shape, and there are as many as the tokens need."""

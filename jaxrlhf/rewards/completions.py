@@ -9,6 +9,7 @@ import numpy as np
 import pydantic_core
 
 from jaxrlhf import hosts
+from jaxrlhf.io.conversations import Conversation
 from jaxrlhf.io.prompts import Dataset
 from jaxrlhf.io.tables import Table
 from jaxrlhf.io.text import Prompt
@@ -33,6 +34,8 @@ class Completions:
     rows: range
     """Their places in the step's batch."""
     table: Table
+    inputs: list[str | Conversation]
+    """The prompts with their tools and template arguments."""
     texts: list[str]
     ids: list[list[int]]
     finished: list[bool]
@@ -57,9 +60,8 @@ class Completions:
     def part(self, span: slice) -> "Completions":
         """Some of the responses, with logs of their own."""
         table = self.table.select(range(len(self.rows))[span])
-        return Completions(
-            self.rows[span], table, self.texts[span], self.ids[span], self.finished[span], self.trainer_state
-        )
+        responses = (self.texts[span], self.ids[span], self.finished[span])
+        return Completions(self.rows[span], table, self.inputs[span], *responses, self.trainer_state)
 
     def absorb_logs(self, part: "Completions") -> None:
         for name, values in part.metrics.items():
@@ -77,7 +79,8 @@ def decode_responses(
     own = slice(share.start * siblings, share.stop * siblings)
     prompts = jax.tree.map(lambda x: x[share.start : share.stop], prompts)
     responses, model = jax.tree.map(lambda x: x[own], responses), dataset.model
-    texts, ids = model.decode(responses, prompts if isinstance(dataset.prompts[0], str) else None), responses.to_lists()
+    texts, ids = model.decode(responses, None if dataset.is_chat else prompts), responses.to_lists()
     finished = [row[-1] in model.architecture.stop_ids for row in ids]
-    table = dataset.table.select(np.repeat(rows, siblings)[own].tolist())
-    return Completions(range(own.start, own.stop), table, texts, ids, finished, trainer_state)
+    answered = np.repeat(rows, siblings)[own].tolist()
+    table, inputs = dataset.table.select(answered), [dataset.inputs[row] for row in answered]
+    return Completions(range(own.start, own.stop), table, inputs, texts, ids, finished, trainer_state)

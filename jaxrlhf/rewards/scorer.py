@@ -15,11 +15,12 @@ from jaxrlhf.errors import InputError
 from jaxrlhf.fingerprints import describe_callable
 from jaxrlhf.io.pretrained import Pretrained, open_pretrained
 from jaxrlhf.io.prompts import Dataset
+from jaxrlhf.io.tables import Table
 from jaxrlhf.ppo.config import PPOConfig
 from jaxrlhf.ppo.rollout import Rollout
 from jaxrlhf.redaction import expand, note_environment, note_secrets, redact
 from jaxrlhf.rewards.blame import blame
-from jaxrlhf.rewards.builtin import make_builtin
+from jaxrlhf.rewards.builtin import column_of, make_builtin
 from jaxrlhf.rewards.classifier import ClassifierReward
 from jaxrlhf.rewards.completions import Completions
 from jaxrlhf.rewards.config import RewardConfig
@@ -103,6 +104,16 @@ class Scorer:
     @property
     def classifiers(self) -> list[ClassifierReward]:
         return [reward for reward in self.rewards.values() if isinstance(reward, ClassifierReward)]
+
+    def columns_read(self, table: Table) -> list[str]:
+        """Those that some reward takes. A function with `**kwargs` takes them all."""
+        names = []
+        for name, config in self._configs.items():
+            if config.function is not None:
+                names += self.rewards[name].sources.values()
+            elif config.builtin is not None:
+                names += column_of(config.builtin, expand(config.arguments))
+        return list(filter(None, map(table.find, names)))
 
     def admit(self, dataset: Dataset, max_new_tokens: int) -> None:
         """Checks that the rewards can also score responses to `dataset`."""

@@ -19,6 +19,7 @@ from jaxrlhf.stopping import listening
 from jaxrlhf.training.config import RunConfig
 from jaxrlhf.training.evaluation import Answers
 from jaxrlhf.training.migration import with_defaults
+from jaxrlhf.training.progress import Say
 from jaxrlhf.training.reading import ConfigSource, read_config
 from jaxrlhf.training.record import Record, read_record, trained_model
 from jaxrlhf.training.setup import Setup
@@ -29,12 +30,16 @@ _RESULT_HEAD_BYTES = 2**16
 
 @listening()
 def evaluate(
-    config: RunConfig | ConfigSource, model: str | Path | None = None, baseline: str | Path | None = None
+    config: RunConfig | ConfigSource,
+    model: str | Path | None = None,
+    baseline: str | Path | None = None,
+    *,
+    say: Say | None = None,
 ) -> dict[str, Any]:
     """Compares `model`, by default the run's result, with `baseline`, by default the model that it started from.
 
     Each may be a model, an adapter or a run's folder. Both answer the config's held-out prompts with its
-    `eval.sampling`, and its `rewards` score them.
+    `eval.sampling`, and its `rewards` score them. `say` is shown the first prompt as the model reads it.
     """
     prepare_process()
     hosts.connect()
@@ -59,6 +64,8 @@ def evaluate(
         evaluators = [dataclasses.replace(x.evaluator, scorer=setups[0].scorer) for x in setups if x.evaluator]
         if list(evaluators[0].dataset.table.numbers) != list(evaluators[1].dataset.table.numbers):
             raise InputError("the two models' tokenizers drop different prompts as too long; raise the limit")
+        if say and hosts.is_first():
+            say(setups[0].introduction(held_out=True))
         mesh = make_mesh(**config.mesh.model_dump())
         setups[0].scorer.load(mesh, config.ppo)
         weights = [setup.model.load_params(mesh, config.dtype) for setup in setups]

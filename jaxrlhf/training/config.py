@@ -8,7 +8,7 @@ import pydantic
 from pydantic import Field
 from ruamel.yaml import YAML
 
-from jaxrlhf.io.examples import ExampleConfig
+from jaxrlhf.io.columns import ExampleConfig
 from jaxrlhf.io.prompts import DataConfig
 from jaxrlhf.io.tables import TableConfig
 from jaxrlhf.learning.config import LearningConfig

@@ -1,5 +1,6 @@
 """`jaxrlhf generate`: trying a model on a few prompts."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,19 @@ from typing import Any
 import jax
 
 from jaxrlhf.errors import InputError
+from jaxrlhf.io.conversations import Conversation, as_conversation, read_prompts
 from jaxrlhf.io.pretrained import open_pretrained
+from jaxrlhf.io.showing import show_tokens
 from jaxrlhf.io.text import Prompt
 from jaxrlhf.learning.config import LearningConfig
+from jaxrlhf.models.layout import Sequences
 from jaxrlhf.runtime import prepare_process
 from jaxrlhf.sampling.config import SamplingConfig
 from jaxrlhf.sampling.sample import check_context, check_step_size, sample
 from jaxrlhf.sharding import make_mesh
+from jaxrlhf.training.progress import Say
 from jaxrlhf.training.reading import read_config
+from jaxrlhf.training.record import read_record, trained_model
 
 
 def generate(
@@ -24,26 +30,48 @@ def generate(
     chat: bool | None = None,
     samples: int = 1,
     seed: int = 0,
+    say: Say | None = None,
     **sampling: Any,
 ) -> list[str]:
-    """The responses of a hub model, a model's folder or a run's folder: `samples` in a row for each prompt.
+    """The responses of a model, an adapter or a run's folder: `samples` in a row for each prompt.
 
-    With `chat`, a text prompt is the user's message: by default, if the model has a chat template. `sampling` is the
-    settings of `SamplingConfig`.
+    With `chat`, a text prompt is the user's message. By default a run's model gets its prompts as it did in the run,
+    with the run's system message, and any other gets chat if it has a template. `sampling` is the settings of
+    `SamplingConfig`. `say` is shown the first prompt as the model reads it.
     """
     prepare_process()
     config = read_config(SamplingConfig, sampling)
-    opened = open_pretrained(Path(model, "model") if Path(model, "run.json").exists() else model)
+    opened = open_pretrained(trained_model(model))
     if opened.architecture.labels:
         raise InputError(f"{model} is a classifier, and writes no text")
-    if isinstance(prompts, str) or not all(prompts):
-        raise InputError("give a list of prompts, none of them empty")
-    if bool(opened.tokenizer.chat_template) if chat is None else chat:
-        prompts = [[{"role": "user", "content": x}] if isinstance(x, str) else x for x in prompts]
-    encoded = opened.encode(prompts)
+    inputs = _as_in_the_run(read_prompts(prompts), Path(model), chat, bool(opened.tokenizer.chat_template))
+    ids = opened.renderer.encode_prompts(inputs)
+    encoded = Sequences.from_lists(ids)
     check_context(encoded.tokens.shape[1], config.max_new_tokens, opened.architecture)
     check_step_size(len(prompts) * samples, encoded.tokens.shape[1] + config.max_new_tokens)
+    if say:
+        say(f"The model reads:\n{show_tokens(opened.renderer.controls, ids[0], brief=True)}")
     mesh = make_mesh(1, 1, devices=jax.local_devices())  # Decoding shards the weights along `tensor` alone.
     params = opened.load_params(mesh, LearningConfig().dtype)
     drawn = sample(params, encoded, jax.random.key(seed), opened.architecture, config, samples_per_prompt=samples)
-    return opened.decode(drawn.responses, encoded if isinstance(prompts[0], str) else None)
+    return opened.decode(drawn.responses, encoded if isinstance(inputs[0], str) else None)
+
+
+def _as_in_the_run(
+    prompts: list[str | Conversation], model: Path, chat: bool | None, has_template: bool
+) -> list[str | Conversation]:
+    """`model` may be a run's folder, its `best`, or the `model` or `adapter` in either."""
+    run = model
+    for inner in ("model|adapter", "best.*"):
+        if re.fullmatch(inner, run.name) and not (run / "run.json").is_file():
+            run = run.parent
+    record = read_record(str(run)) if (run / "run.json").is_file() else None
+    identity = record.identity if record else {}
+    chat = identity.get("prompts.chat", has_template) if chat is None else chat
+
+    def as_read(prompt: str | Conversation) -> str | Conversation:
+        if isinstance(prompt, str) and not chat:
+            return prompt + identity.get("prompts.ending", "")
+        return as_conversation(prompt).with_default_system(identity.get("prompts.system"))
+
+    return list(map(as_read, prompts))

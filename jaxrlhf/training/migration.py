@@ -9,19 +9,23 @@ from jaxrlhf.settings import Settings
 _CHANGED_DEFAULTS = re.compile(
     r"algorithm\.lam|critic\.(clip|fit|lam)|kl\.coef|batch\.samples_per_prompt|rewards\.\d+\.append_eos"
 )
+_AS_WRITTEN = {"data.detect": False, "data.bad_rows": "keep"}
+"""How these runs read their rows."""
 
 
 def migrate_identity(identity: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A format 1 run's identity as format 2 has it, and its values of the settings whose defaults have changed."""
     if identity.get("kind") != "train":
-        return identity, {}
+        # Its count of examples is not kept, since a conversation may now be cut into other texts.
+        rows = str(identity.get("data")).partition(",")[0]
+        return {key: value for key, value in identity.items() if key != "data"} | {"data.rows": rows}, _AS_WRITTEN
     identity = {
         key: redact(value, keep_references=False) if re.fullmatch(r"rewards\.\d+\.arguments", key) else value
         for key, value in identity.items()
     }
     identity |= {"critic.fit": "gradient", "critic.lam": identity.get("algorithm.lam", 1.0)}
     identity = {f"reward model.{name}": None for name in identity.get("rewards.names", ())} | identity
-    return identity, {key: value for key, value in identity.items() if _CHANGED_DEFAULTS.fullmatch(key)}
+    return identity, _AS_WRITTEN | {key: value for key, value in identity.items() if _CHANGED_DEFAULTS.fullmatch(key)}
 
 
 def with_defaults[Config: Settings](config: Config, defaults: dict[str, Any]) -> Config:

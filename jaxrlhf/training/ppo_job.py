@@ -85,11 +85,9 @@ class PPOJob(Setup):
         self.custom = custom | {name: StaticFunction(custom[name]) for name in ("loss_fn", "advantage_fn")}
         self._compiling: threading.Thread | None = None
         self._encoded: dict[int, list[list[int]]] = {}
+        say(self.introduction())
         fetch_weights([model for model in (self.model, self.critic, *self.reward_models) if model])
         self.evaluator = self.evaluator and dataclasses.replace(self.evaluator, config=self.config)
-        for dataset in (self.dataset, *([self.evaluator.dataset] if self.evaluator else [])):
-            if dataset.dropped:
-                say(f"Left out {dataset.dropped} prompt(s) of {dataset.table.name} that are too long.")
 
     def identity(self) -> dict[str, Any]:
         """Files count by their content, so they may move; functions by their name, so they may be mended."""
@@ -100,6 +98,7 @@ class PPOJob(Setup):
             | {
                 "model": self.model.fingerprint(),
                 "data": self.dataset.table.fingerprint(),
+                "prompts": self.dataset.reading | {"chat": self.dataset.is_chat, "system": self.config.data.system},
                 "critic": settings["critic"] | {"model": self.critic and self.critic.fingerprint()},
                 "pretraining": self.pretraining and self.pretraining.fingerprint,
             }

@@ -16,7 +16,7 @@ from jaxrlhf.training.config import PretrainingConfig, RunConfig
 
 class PretrainingText:
     def __init__(self, settings: PretrainingConfig, model: Pretrained) -> None:
-        self.settings, self.model, table = settings, model, read_table(settings, settings.column)
+        self.settings, self.model, table = settings, model, read_table(settings, [settings.column])
         self.texts, self.fingerprint = (
             table.column(settings.column),
             f"{table.fingerprint()}, {settings.rows} x {settings.tokens} of {settings.column}",

@@ -34,6 +34,16 @@ def read_config[Config: Settings](
     """
     if isinstance(source, Settings):
         return source
+    settings = read_settings(source, overrides)
+    try:
+        return kind.model_validate(settings)
+    except pydantic.ValidationError as error:
+        # A misspelt key also shows as a missing one, and is the better clue.
+        raise InputError(_explain(kind, min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
+
+
+def read_settings(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The settings with their overrides and absolute paths, not yet checked."""
     if isinstance(source, Mapping):
         settings = copy_containers(source)
     else:
@@ -42,11 +52,7 @@ def read_config[Config: Settings](
     for override in overrides:
         _apply_override(settings, override)
     _anchor_paths(settings, Path.cwd())
-    try:
-        return kind.model_validate(settings)
-    except pydantic.ValidationError as error:
-        # A misspelt key also shows as a missing one, and is the better clue.
-        raise InputError(_explain(kind, min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
+    return settings
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

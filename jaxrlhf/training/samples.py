@@ -50,6 +50,6 @@ def sample_lines(title: str, batch: Completions) -> str:
     lines = [title]
     for row in spread(_SHOWN, len(batch.ids)):
         prompt = batch.prompts[row]
-        last = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        last = prompt if isinstance(prompt, str) else prompt[-1].get("content", "")
         lines.append(f"  {last[-80:]!r} -> {batch.texts[row][:200]!r}")
     return "\n".join(lines)

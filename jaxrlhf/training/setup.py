@@ -2,9 +2,10 @@
 
 import functools
 
-from jaxrlhf.errors import InputError
+from jaxrlhf.errors import InputError, printable
 from jaxrlhf.io.pretrained import Pretrained
 from jaxrlhf.io.prompts import load_prompts
+from jaxrlhf.io.showing import CLOSE, OPEN, show_tokens
 from jaxrlhf.io.tables import read_table
 from jaxrlhf.rewards.scorer import Scorer
 from jaxrlhf.sampling.sample import check_step_size
@@ -24,11 +25,12 @@ class Setup:
         self.model = record.open_model(config.model, **config.model_options())
         if self.model.architecture.labels:
             raise InputError(f"{config.model} is a classifier, and `model` must be a causal language model")
-        table, held_out = read_table(config.data, config.data.column), None
+        expected = config.data.expected_columns("prompt")
+        table, held_out = read_table(config.data, expected), None
         if config.eval.holdout:
             table, held_out = map(table.select, split_rows(len(table), config.eval.holdout))
         elif config.eval.data:
-            held_out = read_table(config.eval.data, config.data.column)
+            held_out = read_table(config.eval.data, expected)
         self.dataset = load_prompts(config.data, self.model, config.sampling.max_new_tokens, table)
         check_step_size(config.batch.rows, self.dataset.width + config.sampling.max_new_tokens)
         self.pretraining = PretrainingText(config.pretraining, self.model) if config.pretraining else None
@@ -44,6 +46,31 @@ class Setup:
         if self.critic:
             _check_critic(self.critic, self.model, self.dataset.width + config.sampling.max_new_tokens)
         self.reward_models = [part.model for part in self.scorer.classifiers]
+
+    def show(self, row: int, *, brief: bool = False, held_out: bool = False) -> str:
+        dataset = self.evaluator.dataset if held_out and self.evaluator else self.dataset
+        title = (
+            f"{printable(dataset.table.where(row))}, as the model reads it. Its response follows at {OPEN}...{CLOSE}."
+        )
+        lines = [title, show_tokens(dataset.renderer.controls, dataset.encode([row])[0], brief=brief)]
+        if self.model.tokenizer.chat_template and not dataset.is_chat:
+            lines.append(
+                "The prompts are raw text. With data.chat=true they would go through the model's chat template."
+            )
+        return "\n".join(lines)
+
+    def leftover_lines(self) -> list[str]:
+        """What the run leaves out of its data."""
+        leftovers = self.dataset.leftovers
+        lines = leftovers.lines(used_elsewhere=self.scorer.columns_read(self.dataset.table))
+        if self.evaluator:
+            held = self.evaluator.dataset
+            lines += held.leftovers.lines([*leftovers.columns, *self.scorer.columns_read(held.table)], held_out=True)
+        return lines + [printable(line) for part in self.scorer.classifiers for line in part.warnings.values()]
+
+    def introduction(self, *, held_out: bool = False) -> str:
+        """What a command shows at its start."""
+        return "\n".join([self.show(0, brief=True, held_out=held_out), *self.leftover_lines()])
 
     def plan(self, config: RunConfig, hardware: Hardware) -> Plan:
         return make_plan(config, self.model, self.critic, self.reward_models, self.dataset.width, hardware)

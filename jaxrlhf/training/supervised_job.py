@@ -1,9 +1,8 @@
 """`jaxrlhf sft` and `jaxrlhf reward`."""
 
 import hashlib
-import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,15 +11,11 @@ import numpy as np
 from jaxrlhf import hosts
 from jaxrlhf.errors import InputError
 from jaxrlhf.io.adapters import export_bytes, export_result
-from jaxrlhf.io.examples import TEXT_COLUMNS, ExampleConfig, demonstration_reader, preference_reader
-from jaxrlhf.io.pretrained import as_reward_model, fetch_weights
+from jaxrlhf.io.pretrained import Pretrained, as_reward_model, fetch_weights
 from jaxrlhf.io.prompts import rows_for_step
-from jaxrlhf.io.tables import Table, about_row, read_table
-from jaxrlhf.io.text import Prompt, check_text_size
+from jaxrlhf.io.tables import read_table
 from jaxrlhf.models.heads import param_shapes
 from jaxrlhf.models.placement import weight_shardings
-from jaxrlhf.rewards.classifier import pooled_at
-from jaxrlhf.rewards.inputs import encode_input, input_kind
 from jaxrlhf.sharding import make_mesh, shard_count
 from jaxrlhf.supervised import (
     Example,
@@ -32,6 +27,7 @@ from jaxrlhf.supervised import (
     supervised_step,
 )
 from jaxrlhf.training.config import MeshConfig, RewardModelConfig, SFTConfig
+from jaxrlhf.training.examples import ExampleReader, kind_for
 from jaxrlhf.training.holdout import split_rows
 from jaxrlhf.training.job import Outcome
 from jaxrlhf.training.loop import run_job
@@ -55,28 +51,49 @@ def train_reward_model(config: RewardModelConfig | ConfigSource, *, say: Say = p
     return run_job(settings, SupervisedJob, say)
 
 
+def open_models(config: SFTConfig, record: Record, *, pairs: bool) -> tuple[Pretrained, Pretrained]:
+    """The model that a run starts from, and the one that it trains: for `pairs`, that has a score head."""
+    base = record.open_model(config.model, **config.model_options())
+    if base.architecture.labels and not pairs:
+        raise InputError(f"{config.model} is a classifier, and `model` must be a causal language model")
+    return base, as_reward_model(base) if pairs else base
+
+
 class SupervisedJob:
     def __init__(self, config: SFTConfig, record: Record, say: Say) -> None:
         self.mesh = make_mesh(**config.mesh.model_dump())
         self.config = config.resolved().model_copy(update={"mesh": MeshConfig(**self.mesh.shape)})
-        self.base = record.open_model(config.model, **config.model_options())
-        self.pairs, self.centering = isinstance(config, RewardModelConfig), getattr(config, "centering", 0.0)
-        if self.base.architecture.labels and not self.pairs:
-            raise InputError(f"{config.model} is a classifier, and `model` must be a causal language model")
-        self.model = as_reward_model(self.base) if self.pairs else self.base
+        self.pairs = isinstance(config, RewardModelConfig)
+        self.centering = getattr(config, "centering", 0.0)
+        self.base, self.model = open_models(config, record, pairs=self.pairs)
 
-        table = read_table(config.data, "text")
-        self.fingerprint, holdout = table.fingerprint(), config.eval.holdout
+        expected = config.data.expected_columns(kind_for(self.model))
+        table = read_table(config.data, expected)
+        self.fingerprint = table.fingerprint()
+        holdout = config.eval.holdout
         if holdout is None and self.pairs and not config.eval.data:
             holdout = min(len(table) // 20, 1000)
         kept, held = split_rows(len(table), holdout or 0)
-        self.examples = self._read(table.select(kept), config.data, say)
-        self.held_out = self._read(table.select(held), config.data, say) if held else []
-        if config.eval.data:
-            self.held_out = self._read(read_table(config.eval.data, "text"), config.data, say)
+        reader = ExampleReader(table.select(kept), config.data, self.model)
+        self.examples = reader.read_all()
+        self.reading = {
+            "columns": reader.layout.cells.description(),
+            "chat": reader.is_chat,
+            "system": config.data.system,
+            "ending": reader.layout.ending,
+        }
+        say("\n".join([reader.show(reader.first_row, brief=True), *reader.leftovers.lines()]))
+        self.held_out: list[Example] = []
+        if config.eval.data or held:
+            held_out = read_table(config.eval.data, expected) if config.eval.data else table.select(held)
+            held_reader = ExampleReader(held_out, config.data, self.model)
+            self.held_out = held_reader.read_all()
+            for line in held_reader.leftovers.lines(used_elsewhere=reader.leftovers.columns, held_out=True):
+                say(line)
+        if self.pairs and not reader.is_chat:  # Whoever scores with the export must give it raw text too.
+            self.model.tokenizer.chat_template = None
         if config.eval.keep_best and not self.held_out:
             raise InputError("eval.keep_best needs eval.data or eval.holdout")
-        self.fingerprint += f", {len(self.examples)} examples"
 
         longest = max(len(example.tokens) for example in (*self.examples, *self.held_out))
         self.width, shards = _MIN_ROW_TOKENS * -(-longest // _MIN_ROW_TOKENS), shard_count("batch", self.mesh)
@@ -87,62 +104,10 @@ class SupervisedJob:
         )
         fetch_weights([self.base])
 
-    def _read(self, table: Table, settings: ExampleConfig, say: Say) -> list[Example]:
-        """Each host tokenises its share of the rows."""
-        context, read = self.model.architecture.context, self._reader(table)
-        limit, own = min(settings.max_tokens or context, context), []
-        columns = [table.column(name) for name in TEXT_COLUMNS if table.find(name)]
-        for row in hosts.own_share(len(table)):
-            with about_row(table, row):
-                texts = [column[row] for column in columns]
-                check_text_size(texts)
-                far_longer = any(self.model.codec.is_far_longer(text, limit) for text in texts)
-                examples = [] if far_longer else read(row)
-                size = math.inf if far_longer else self._checked_size(examples)
-                if size > limit and settings.too_long == "error":
-                    count = f"over {2 * limit}" if far_longer else size
-                    advice = "data.too_long=drop leaves such out"
-                    raise InputError(f"a text has {count} tokens, more than {limit}; {advice}")
-            own.append([np.stack(example).tobytes() for example in examples] if size <= limit else [])
-        rows = hosts.concatenate(own)
-        if not any(rows):
-            raise InputError(f"{table.name}: every text has more than {limit} tokens")
-        if [] in rows:
-            say(f"Left out {rows.count([])} row(s) of {table.name} that are too long.")
-        return [Example(*np.frombuffer(data, np.int32).reshape(3, -1)) for row in rows for data in row]
-
-    def _checked_size(self, examples: list[Example]) -> int:
-        """The tokens of the longest text."""
-        vocab_size = self.model.architecture.vocab_size
-        if any(x.targets.max(initial=-1) < 0 or x.tokens.max() >= vocab_size for x in examples):
-            raise InputError("it has no token to learn, or one that the model has no embedding for")
-        # A demonstration's last token is only a target.
-        return max(int(example.positions.max()) for example in examples) + (1 if self.pairs else 2)
-
-    def _reader(self, table: Table) -> Callable[[int], list[Example]]:
-        model = self.model
-        if not self.pairs:
-            texts = demonstration_reader(table, model)
-            return lambda row: [Example.next_tokens(*text) for text in texts(row)]
-        sides, kind = preference_reader(table), input_kind(model, None)
-
-        def encode(prompt: Prompt, reply: str) -> list[int]:
-            if kind != "template" and isinstance(prompt, str):  # Raw text from the data may hold special tokens.
-                prompt, reply = prompt + reply, ""
-            return encode_input(model, kind, prompt, reply, ended=True).ids
-
-        def pair(row: int) -> list[Example]:
-            """Exactly what the model will read as a reward in `train`."""
-            chosen, rejected = (encode(*side) for side in sides(row))
-            return [Example.pair(chosen, rejected, pooled_at(model, chosen), pooled_at(model, rejected))]
-
-        return pair
-
     def identity(self) -> dict[str, Any]:
-        kind = "reward" if self.pairs else "sft"
-        return (
-            {"kind": kind} | self.config.fixed_settings() | {"model": self.base.fingerprint(), "data": self.fingerprint}
-        )
+        data = {"rows": self.fingerprint, "examples": len(self.examples)}
+        inputs = {"model": self.base.fingerprint(), "data": data, "prompts": self.reading}
+        return {"kind": "reward" if self.pairs else "sft"} | self.config.fixed_settings() | inputs
 
     def evaluation_conditions(self) -> str | None:
         digest = hashlib.sha256()

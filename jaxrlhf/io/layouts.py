@@ -33,8 +33,8 @@ class Layout:
         self.cells = Cells(table, config, self.names)
         self.notes: collections.Counter[str] = collections.Counter()
         """What was done with how many of the rows read so far, where a user may not expect it."""
-        self.has_chat_pairs = False
-        """Whether any pair read so far is a conversation, or a text that a chat template has made."""
+        self.has_chats = False
+        """Whether any demonstration or pair read so far is a conversation, or a pair that a template has made."""
         self._has_template = bool(renderer.codec.tokenizer.chat_template)
         # `prompt` is the start of a text, as in TRL. A column that was found under another name holds a request.
         self._is_request = self.names.get("prompt", "prompt") not in ("prompt", "", config.column)
@@ -79,7 +79,9 @@ class Layout:
                     self.notes["read as raw text; with data.chat=true they would go through the chat template"] += 1
                 return joined
             conversation = joined
-        return conversation.with_messages(self._up_to_last_reply(conversation.messages))
+        messages = self._up_to_last_reply(conversation.messages)
+        self.has_chats = True
+        return conversation.with_messages(messages)
 
     def pair(self, row: int) -> list[str | Conversation]:
         """The chosen and the rejected side, each with its prompt: whole conversations, or whole raw texts."""
@@ -101,7 +103,7 @@ class Layout:
         if sides[0] == sides[1]:
             self._doubt("`chosen` and `rejected` are the same")
         if not isinstance(sides[0], str) or self.renderer.controls.has_turns(sides[0]):
-            self.has_chat_pairs = True
+            self.has_chats = True
         elif self._has_template:
             self.notes["read as raw text, without the chat template"] += 1
         return sides

@@ -42,7 +42,6 @@ class Dataset:
     inputs: list[str | Conversation]
     """The same prompts, with their tools and template arguments."""
     model: Pretrained
-    renderer: Renderer
     width: int
     samples: list[int]
     """Rows that stand for all in a check: those with the most text, and one of each shape of conversation."""
@@ -59,7 +58,7 @@ class Dataset:
         return isinstance(self.inputs[0], Conversation)
 
     def encode(self, rows: Sequence[int]) -> list[list[int]]:
-        return _encode(self.table, self.inputs, rows, self.renderer)
+        return _encode(self.table, self.inputs, rows, self.model.renderer)
 
     def encode_share(self, rows: Sequence[int]) -> list[list[int]]:
         """The ids of this host's share of `rows`."""
@@ -130,7 +129,7 @@ def load_prompts(config: DataConfig, model: Pretrained, max_new_tokens: int, tab
     samples = np.union1d(longest, shapes).tolist()
     reading = {part: reader.layout.names.get(part) for part in ("tools", "chat_template_kwargs")}
     reading["ending"] = reader.layout.ending
-    return Dataset(table, inputs, model, renderer, int(lengths[kept].max()), samples, reader.leftovers, reading)
+    return Dataset(table, inputs, model, int(lengths[kept].max()), samples, reader.leftovers, reading)
 
 
 class _PromptReader:

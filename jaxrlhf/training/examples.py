@@ -50,7 +50,7 @@ class ExampleReader:
         self.first_row = 0
         """The first that `read_all` kept."""
         self.is_chat = False
-        """Whether any row that was read is a conversation."""
+        """Whether `read_all` found a conversation on any host."""
         self._strict = config.bad_rows != "keep"
         self._turns = TurnEncoder(self.renderer, strict=self._strict)
         self._sides = InputEncoder(model)
@@ -72,7 +72,6 @@ class ExampleReader:
         given = self.layout.demonstration(row)
         if not isinstance(given, Conversation):
             return [self._turns.draft_text(*given)]
-        self.is_chat = True
         if self._strict:
             self._check_omissions(given)
         return [self._turns.draft_conversation(given)]
@@ -112,7 +111,7 @@ class ExampleReader:
         leftovers.bad = hosts.concatenate(leftovers.bad)
         leftovers.too_long = sum(hosts.gather(leftovers.too_long))
         leftovers.notes = sum(map(collections.Counter, hosts.gather(dict(self.layout.notes))), collections.Counter())
-        self.is_chat = any(hosts.gather(self.is_chat or self.layout.has_chat_pairs))
+        self.is_chat = any(hosts.gather(self.layout.has_chats))
         leftovers.check_any_left(sum(map(bool, rows)))
         if not any(rows):
             raise InputError(f"{self.table.name}: every text has more than {self.limit} tokens")

@@ -1,6 +1,5 @@
 """`jaxrlhf generate`: trying a model on a few prompts."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from jaxrlhf.sampling.sample import check_context, check_step_size, sample
 from jaxrlhf.sharding import make_mesh
 from jaxrlhf.training.progress import Say
 from jaxrlhf.training.reading import read_config
-from jaxrlhf.training.record import read_record, trained_model
+from jaxrlhf.training.record import record_of_model, trained_model
 
 
 def generate(
@@ -44,7 +43,7 @@ def generate(
     opened = open_pretrained(trained_model(model))
     if opened.architecture.labels:
         raise InputError(f"{model} is a classifier, and writes no text")
-    inputs = _as_in_the_run(read_prompts(prompts), Path(model), chat, bool(opened.tokenizer.chat_template))
+    inputs = _as_in_the_run(read_prompts(prompts), model, chat, bool(opened.tokenizer.chat_template))
     ids = opened.renderer.encode_prompts(inputs)
     encoded = Sequences.from_lists(ids)
     check_context(encoded.tokens.shape[1], config.max_new_tokens, opened.architecture)
@@ -58,14 +57,9 @@ def generate(
 
 
 def _as_in_the_run(
-    prompts: list[str | Conversation], model: Path, chat: bool | None, has_template: bool
+    prompts: list[str | Conversation], model: str | Path, chat: bool | None, has_template: bool
 ) -> list[str | Conversation]:
-    """`model` may be a run's folder, its `best`, or the `model` or `adapter` in either."""
-    run = model
-    for inner in ("model|adapter", "best.*"):
-        if re.fullmatch(inner, run.name) and not (run / "run.json").is_file():
-            run = run.parent
-    record = read_record(str(run)) if (run / "run.json").is_file() else None
+    record = record_of_model(model)
     identity = record.identity if record else {}
     chat = identity.get("prompts.chat", has_template) if chat is None else chat
 

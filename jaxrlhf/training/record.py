@@ -126,14 +126,28 @@ def trained_model(name: str | Path) -> str:
     The result is `model/`, or `adapter/` if the run does not merge. Such a run may still hold an older `model/`.
     """
     folder = Path(name)
-    run = folder.parent if folder.name.startswith("best") and not (folder / FILE).exists() else folder
-    if not (run / FILE).exists():
+    run = _run_of_results(folder)
+    if run is None:
         return str(name)
     results = [folder / "model" / CONFIG, folder / "adapter" / ADAPTER_CONFIG]
     for manifest in results if _merges(run) else reversed(results):
         if manifest.exists():
             return str(manifest.parent)
     raise InputError(f"{name} holds no trained model yet; run its command again to finish it")
+
+
+def record_of_model(name: str | Path) -> Record | None:
+    """The record of the run behind `name`: its folder, its `best/`, or the `model/` or `adapter/` in either."""
+    folder = Path(name)
+    is_export = folder.name in ("model", "adapter") and not (folder / FILE).exists()
+    run = _run_of_results(folder.parent if is_export else folder)
+    return read_record(str(run)) if run else None
+
+
+def _run_of_results(folder: Path) -> Path | None:
+    """The run's folder, if `folder` is that or its `best/`."""
+    run = folder.parent if folder.name.startswith("best") and not (folder / FILE).exists() else folder
+    return run if (run / FILE).exists() else None
 
 
 def _merges(run: Path) -> bool:

@@ -52,7 +52,7 @@ class Setup:
         title = (
             f"{printable(dataset.table.where(row))}, as the model reads it. Its response follows at {OPEN}...{CLOSE}."
         )
-        lines = [title, show_tokens(dataset.renderer.controls, dataset.encode([row])[0], brief=brief)]
+        lines = [title, show_tokens(self.model.renderer.controls, dataset.encode([row])[0], brief=brief)]
         if self.model.tokenizer.chat_template and not dataset.is_chat:
             lines.append(
                 "The prompts are raw text. With data.chat=true they would go through the model's chat template."
